@@ -1,0 +1,205 @@
+use std::any::Any;
+use std::fmt;
+use std::ops::{Deref, DerefMut, Range};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use memmap2::MmapMut;
+use weightplane_base::Result;
+
+use crate::{TensorError, recycling};
+
+/// Where a buffer's memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Device {
+    /// Host memory.
+    Cpu,
+    /// A CUDA device.
+    Cuda {
+        /// The device's ordinal.
+        index: u32,
+        /// The handle of the stream that orders work on the buffer.
+        stream: usize,
+    },
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda { index, .. } => write!(f, "cuda:{index}"),
+        }
+    }
+}
+
+/// Bytes on some device, and the owner that keeps them alive.
+pub struct Buffer {
+    start: NonNull<u8>,
+    len: usize,
+    device: Device,
+    _owner: Arc<dyn Any + Send + Sync>,
+}
+
+// SAFETY: the owner is `Send + Sync`, and the bytes are reached as those of a `Box<[u8]>` are.
+unsafe impl Send for Buffer {}
+// SAFETY: as above.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    /// Wraps memory that something else allocated.
+    ///
+    /// # Safety
+    /// `start` must be valid for `len` bytes on `device` while `owner` lives. While a call borrows
+    /// this buffer, nothing else may write those bytes, nor read them if the borrow is mutable.
+    pub unsafe fn from_raw(
+        start: *mut u8,
+        len: usize,
+        device: Device,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self { start: NonNull::new(start).unwrap_or(NonNull::dangling()), len, device, _owner: owner }
+    }
+
+    /// The device that holds the bytes.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The first byte, on [`device`](Self::device).
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// The addresses that the buffer spans.
+    pub fn addresses(&self) -> Range<usize> {
+        self.start.addr().get()..self.start.addr().get() + self.len
+    }
+
+    /// The bytes, if they are in host memory.
+    pub fn host(&self) -> Result<&[u8]> {
+        self.check_host()?;
+        // SAFETY: every constructor guarantees `len` valid bytes that nothing writes during a borrow.
+        Ok(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) })
+    }
+
+    /// The bytes for writing, if they are in host memory.
+    pub fn host_mut(&mut self) -> Result<&mut [u8]> {
+        self.check_host()?;
+        // SAFETY: every constructor guarantees `len` valid bytes that a mutable borrow has to itself.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) })
+    }
+
+    fn check_host(&self) -> Result<()> {
+        match self.device {
+            Device::Cpu => Ok(()),
+            device => Err(TensorError::NotOnHost { device }.into()),
+        }
+    }
+}
+
+impl From<Vec<u8>> for Buffer {
+    fn from(mut bytes: Vec<u8>) -> Self {
+        // SAFETY: moving a vector leaves its bytes in place, and nothing else can reach it afterwards.
+        unsafe { Self::from_raw(bytes.as_mut_ptr(), bytes.len(), Device::Cpu, Arc::new(bytes)) }
+    }
+}
+
+impl From<Pages> for Buffer {
+    fn from(mut pages: Pages) -> Self {
+        // SAFETY: moving a map leaves its bytes in place, and nothing else can reach it afterwards.
+        unsafe { Self::from_raw(pages.as_mut_ptr(), pages.len(), Device::Cpu, Arc::new(pages)) }
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes on {}", self.len, self.device)
+    }
+}
+
+/// Host memory straight from the system: aligned for direct I/O, and in huge pages where
+/// they are offered, since page faults cost a load more than its copying does.
+pub struct Pages {
+    /// `None` only once this is being dropped.
+    map: Option<MmapMut>,
+    used: Range<usize>,
+    is_recycled: bool,
+}
+
+impl Pages {
+    /// Allocates `len` bytes of zeros.
+    pub fn zeroed(len: u64) -> Result<Self> {
+        const HUGE_PAGE: usize = 2 << 20;
+        let bytes = len;
+        let len = usize::try_from(len).unwrap_or(usize::MAX);
+        let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
+        let map = MmapMut::map_anon(len.saturating_add(slack))
+            .map_err(|cause| TensorError::Allocation { bytes, cause })?;
+        let start = if slack > 0 { map.as_ptr().align_offset(HUGE_PAGE) } else { 0 };
+        #[cfg(target_os = "linux")]
+        if slack > 0 {
+            // Only a hint: small pages work as well, more slowly.
+            let _ = map.advise_range(memmap2::Advice::HugePage, start, len);
+        }
+        Ok(Self { map: Some(map), used: start..start + len, is_recycled: false })
+    }
+
+    /// `len` bytes for work that is repeated with the same sizes: memory that such work has freed, if there
+    /// is any, since zeroing new pages can take as long as the work. Write each byte before reading it.
+    pub fn recycled(len: u64) -> Result<Self> {
+        let mut pages = match recycling::take(len) {
+            Some((map, used)) => Self { map: Some(map), used, is_recycled: false },
+            None => Self::zeroed(len)?,
+        };
+        pages.is_recycled = true;
+        Ok(pages)
+    }
+
+    /// Maps all of `file`, copy-on-write: its pages are the page cache's until they are written.
+    ///
+    /// # Safety
+    /// The file must not be written or truncated while the pages, or buffers of them, live.
+    pub unsafe fn of_file(file: &std::fs::File) -> std::io::Result<Self> {
+        // SAFETY: the caller keeps the file as it is.
+        let map = unsafe { memmap2::MmapOptions::new().no_reserve_swap().map_copy(file) }?;
+        Ok(Self { used: 0..map.len(), map: Some(map), is_recycled: false })
+    }
+
+    /// Turns `ranges` into buffers. The memory is freed when the last of them is dropped.
+    ///
+    /// # Panics
+    /// If the ranges are not ascending, apart and in bounds.
+    pub fn share(mut self, ranges: impl Iterator<Item = Range<usize>>) -> impl Iterator<Item = Buffer> {
+        let (start, len) = (self.as_mut_ptr(), self.len());
+        let owner: Arc<dyn Any + Send + Sync> = Arc::new(self);
+        let mut taken = 0;
+        ranges.map(move |range| {
+            assert!([taken, range.start, range.end, len].is_sorted());
+            taken = range.end;
+            // SAFETY: the range is in bounds and given out once, and the owner keeps the map alive.
+            unsafe { Buffer::from_raw(start.add(range.start), range.len(), Device::Cpu, owner.clone()) }
+        })
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        if let Some(map) = self.map.take().filter(|_| self.is_recycled) {
+            recycling::give(map, self.used.clone());
+        }
+    }
+}
+
+impl Deref for Pages {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.map.as_deref().unwrap_or_default()[self.used.clone()]
+    }
+}
+
+impl DerefMut for Pages {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.map.as_deref_mut().unwrap_or_default()[self.used.clone()]
+    }
+}
