@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 from . import _native, _options, _weights
 from ._errors import UsageError
-from ._memory import HasStateDict, _as_dict, _lend, load
+from ._memory import HasStateDict, _as_dict, _lend, _like, load
 from ._options import Path, Size
 from ._weights import Framework, Given, Weights
 
@@ -30,7 +30,7 @@ def _derive(name: str, models: Iterable[Weights], settings: dict[str, Any], to: 
     write = {"force": to.get("force", False), "max_shard_size": _options.size(to.get("max_shard_size"))}
     options = settings | {"open": {"key": to.get("key")}, "output": output, "write": write}
     framework = _weights.framework_of(inputs, to.get("framework"))
-    like = _weights.like(framework) if output is None else None
+    like = _like(framework, _weights.device_of(inputs, framework)) if output is None else None
     result: dict[str, Any] = _native.average.derive(name, [each.native for each in inputs], like, options)
     return _weights.in_order(_weights.adopt(result, framework), inputs[0]) if output is None else result
 
@@ -140,11 +140,13 @@ class Aggregator:
         if isinstance(reference, str | os.PathLike):
             reference = load(reference, framework=framework or "torch")
         self._framework, self._names = framework, list[str]()
+        self._device: object = None
         given = None if reference is None else self._note(Given.of(reference))
         self._native = _native.average.Aggregator(given and given.native, {"clip": clip, "partial": partial})
 
     def _note(self, given: Given) -> Given:
         self._framework = self._framework or given.framework
+        self._device = self._device or (given.device if given.framework else None)
         self._names = self._names or (list(given.native[0]) if isinstance(given.native, tuple) else [])
         return given
 
@@ -169,7 +171,8 @@ class Aggregator:
     def result(self, *, diff: bool | None = None) -> dict[str, Any]:
         """The mean so far: as the clients came, or with a reference as weights, unless `diff` is set."""
         framework = self._framework or "torch"
-        tensors = _weights.adopt(self._native.result(diff, _weights.like(framework)), framework)
+        like = _like(framework, self._device if self._device and framework == "torch" else "cpu")
+        tensors = _weights.adopt(self._native.result(diff, like), framework)
         return {name: tensors[name] for name in self._names if name in tensors} | tensors
 
     @property

@@ -42,16 +42,12 @@ def load(
             the layout defaults to theirs.
         rank, worker: Whose share to read, by number or by name.
         framework: The kind of tensor to return.
-        device: Where to put them. Only the CPU is supported.
+        device: Where to put new tensors: the CPU, or a GPU as torch names it.
         mmap: Map whole tensors and runs of rows of local safetensors files instead of copying them.
             Those files must then not be written in place while the tensors live.
         into: Existing tensors, or a module, to fill and return instead. Names, dtypes and shapes
             must match, and are checked first; a failure after that raises `PartialWrite`.
     """
-    if str(device).partition(":")[0] != "cpu":
-        raise UnsupportedError(
-            f"cannot load to {device}: only the CPU is supported; load there and call .to()"
-        )
     options = {
         "open": _options.opening(key, config),
         "layout": _options.layout(memory, topology, families, workers=workers, tp=tp, pp=pp, ep=ep),
@@ -59,7 +55,7 @@ def load(
         "worker": worker,
     }
     if into is None:
-        tensors: dict[str, Any] = _adapter(framework).load(model, mmap, options)
+        tensors: dict[str, Any] = _adapter(framework).load(model, device, mmap, options)
         return tensors
     targets = _as_dict(into)
     _native.load_into(model, *_lend(targets, writable=True), options)
@@ -105,6 +101,16 @@ def _adapter(framework: str, part: str = "") -> Any:
         raise UnsupportedError(
             f"{error.name} is not installed; install it, or choose another framework="
         ) from error
+
+
+def _like(framework: str, device: object = "cpu") -> object:
+    """What the native module needs to make tensors of `framework` on `device`."""
+    return _adapter(framework).like(device)
+
+
+def _device_of(tensor: object) -> object:
+    """Where results go that come from `tensor`."""
+    return getattr(tensor, "device", "cpu") if getattr(tensor, "is_cuda", False) else "cpu"
 
 
 def _lend(tensors: dict[str, Any], *, writable: bool) -> tuple[dict[str, Any], dict[str, str]]:

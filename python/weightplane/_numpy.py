@@ -10,7 +10,14 @@ from ._errors import UnsupportedError
 from ._options import Path
 
 
-def load(model: Path, mmap: bool, options: dict[str, Any]) -> dict[str, np.ndarray]:
+def like(device: object = "cpu") -> None:
+    """Arrays need no example to be made from."""
+    if str(device).partition(":")[0] != "cpu":
+        raise UnsupportedError(f'NumPy arrays cannot be on {device}; use framework="torch"')
+
+
+def load(model: Path, device: object, mmap: bool, options: dict[str, Any]) -> dict[str, np.ndarray]:
+    like(device)
     return adopt(_native.load(model, None, mmap, options))
 
 

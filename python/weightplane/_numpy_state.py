@@ -6,11 +6,7 @@ import numpy as np
 
 from ._numpy import adopt
 
-__all__ = ["adopt", "int64s", "like", "new_tensor", "row_numbers"]
-
-
-def like() -> None:
-    """Arrays need no example to be made from."""
+__all__ = ["adopt", "int64s", "new_tensor", "row_numbers"]
 
 
 def int64s(values: list[int]) -> np.ndarray:

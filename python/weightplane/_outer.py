@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from . import _native, _weights
 from ._errors import MismatchError
-from ._memory import _lend
+from ._memory import _lend, _like
 from ._weights import Given, Weights
 
 
@@ -53,7 +53,7 @@ class OuterOptimizer:
             own.native,
             (mean.native, diff),
             moments,
-            _weights.like(framework),
+            _like(framework, _weights.device_of([own, mean], framework)),
         )
         stepped, self._first, self._second = [_weights.adopt(each, framework) for each in results]
         self.round += 1

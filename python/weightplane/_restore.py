@@ -3,6 +3,7 @@
 from typing import Any
 
 from . import _native, _values
+from ._memory import _like
 from ._state import (
     PER_RANK,
     Keys,
@@ -18,7 +19,7 @@ def like_for(wanted: str | None, listed: list[dict[str, Any]]) -> object | None:
     needs_torch = any(not leaf["numpy"] and leaf["value"] is None for leaf in listed)
     if wanted is None and not needs_torch:
         return None
-    like: object | None = framework(wanted or "torch").like()
+    like: object | None = _like(wanted or "torch")
     return like
 
 

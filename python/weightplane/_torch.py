@@ -5,12 +5,27 @@ from typing import Any
 import torch
 
 from . import _native
-from ._errors import UnsupportedError
+from ._errors import UnsupportedError, UsageError
 from ._options import Path
 
 
-def load(model: Path, mmap: bool, options: dict[str, Any]) -> dict[str, torch.Tensor]:
-    return _native.load(model, torch.empty(0, device="cpu"), mmap, options)
+def like(device: Any = "cpu") -> torch.Tensor:
+    """An example that tells the native module to make torch tensors, and where."""
+    try:
+        wanted = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(f"{device!r} is not a device of this machine; use cpu, cuda or cuda:N") from error
+    if wanted.type == "cuda" and (wanted.index or 0) >= (count := torch.cuda.device_count()):
+        raise UnsupportedError(
+            f"cannot use {wanted}: torch finds {count or 'no'} GPUs; choose another device"
+        )
+    if wanted.type not in ("cpu", "cuda"):
+        raise UnsupportedError(f"cannot use {wanted}: only cpu and cuda are supported")
+    return torch.empty(0, device=wanted)
+
+
+def load(model: Path, device: object, mmap: bool, options: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return _native.load(model, like(device), mmap, options)
 
 
 def lend(tensors: dict[str, Any], dtypes: dict[str, str], *, writable: bool) -> None:

@@ -11,10 +11,6 @@ from ._errors import UnsupportedError
 from ._state import Shards
 
 
-def like() -> torch.Tensor:
-    return torch.empty(0, device="cpu")
-
-
 def int64s(values: list[int]) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.int64, device="cpu")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ._errors import UsageError
-from ._memory import HasStateDict, _adapter, _as_dict, _lend
+from ._memory import HasStateDict, _adapter, _as_dict, _device_of, _lend
 from ._options import Path
 
 Weights: TypeAlias = Mapping[str, Any] | HasStateDict | Path
@@ -37,14 +37,16 @@ class Given(NamedTuple):
     native: object
     #: None for a file.
     framework: Framework | None
+    device: object = "cpu"
 
     @classmethod
     def of(cls, weights: Weights) -> "Given":
         if isinstance(weights, str | os.PathLike):
             return cls(os.fspath(weights), None)
         tensors, torch = flat(weights), sys.modules.get("torch")
-        is_torch = torch is not None and isinstance(next(iter(tensors.values()), None), torch.Tensor)
-        return cls(_lend(tensors, writable=False), "torch" if is_torch else "numpy")
+        first = next(iter(tensors.values()), None)
+        is_torch = torch is not None and isinstance(first, torch.Tensor)
+        return cls(_lend(tensors, writable=False), "torch" if is_torch else "numpy", _device_of(first))
 
 
 def framework_of(inputs: Iterable[Given], chosen: Framework | None = None) -> Framework:
@@ -52,10 +54,9 @@ def framework_of(inputs: Iterable[Given], chosen: Framework | None = None) -> Fr
     return chosen or next((each.framework for each in inputs if each.framework), "torch")
 
 
-def like(framework: Framework) -> object | None:
-    """What the native module needs to make such tensors."""
-    _adapter(framework)
-    return sys.modules["torch"].empty(0, device="cpu") if framework == "torch" else None
+def device_of(inputs: Iterable[Given], framework: Framework) -> object:
+    """That of the first tensor of the first input in memory."""
+    return next((each.device for each in inputs if each.framework and framework == "torch"), "cpu")
 
 
 def adopt(tensors: dict[str, Any], framework: Framework) -> dict[str, Any]:

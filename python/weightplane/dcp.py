@@ -91,7 +91,8 @@ def _leaves(plan: dcp_planner.SavePlan, planner: Any) -> Iterator[tuple[Keys, An
             continue
         like = torch.empty(0, dtype=item.tensor_data.properties.dtype, device="cpu")
         shards = found.setdefault(name, Shards(like, item.tensor_data.size, []))
-        shards.boxes.append((item.tensor_data.chunk.offsets, planner.resolve_data(item).detach().cpu()))
+        data = planner.resolve_data(item).detach()
+        shards.boxes.append((item.tensor_data.chunk.offsets, data if data.is_cuda else data.cpu()))
     for name, value in found.items():
         keys = plan.planner_data.get(name, (name,)) if isinstance(plan.planner_data, dict) else (name,)
         path = tuple(("list", key) if isinstance(key, int) else key for key in keys)
@@ -165,11 +166,8 @@ class StorageReader(_OnStore, storage.StorageReader):
                 planner.resolve_tensor(item).detach(),
             )
             # DCP's callers expect it to cast, and to copy to their devices.
-            filled = (
-                target
-                if (target.dtype, target.device) == (like.dtype, like.device)
-                else like.new_empty(target.shape)
-            )
+            is_direct = target.dtype == like.dtype and target.device.type in ("cpu", "cuda")
+            filled = target if is_direct else like.new_empty(target.shape)
             wanted.setdefault(name, Shards(like, shape, [])).boxes.append((item.storage_offsets, filled))
             resolved.append((item, target, filled))
         self._version.load_into(

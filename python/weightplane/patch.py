@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, Unpack
 from . import _layouts, _native, _options, reports
 from ._errors import PartialWrite, UnsupportedError, UsageError
 from ._layouts import Layout
-from ._memory import HasStateDict, _as_dict, _lend
+from ._memory import HasStateDict, _as_dict, _device_of, _lend, _like
 from ._options import Path, Size
 from ._state import framework
 
@@ -66,7 +66,7 @@ def apply(
         "share": _layouts.share(layout, rank, config),
         "fixed_names": not isinstance(tensors, MutableMapping),
     }
-    like = framework("torch").like() if _are_torch(own) else None
+    like = _like("torch", _device_of(next(iter(own.values()), None))) if _are_torch(own) else None
     given = bytes(patch) if isinstance(patch, bytearray | memoryview) else patch
     added, removed = _native.patch.apply(_lend(own, writable=True), given, like, _threads(threads), options)
     if isinstance(tensors, MutableMapping):

@@ -6,9 +6,10 @@ use std::thread;
 use std::time::Duration;
 
 use weightplane_base::{Control, Result};
+use weightplane_cuda::HostMemory;
 use weightplane_delta::Rows;
 use weightplane_plan::{Content, MemorySource, Plan, Source, Stream, Target, Wanted, execute};
-use weightplane_tensor::{Buffer, Device, Pages, Tensor};
+use weightplane_tensor::{Buffer, Device, Tensor};
 
 use crate::save::{Contents, dense_tensors};
 use crate::state::name_of;
@@ -18,7 +19,7 @@ use crate::{CheckpointError, Checkpoints, Entry, Leaf, Ranks, SaveOptions, Saved
 pub(crate) struct Background {
     running: Option<(u64, Receiver<Result<Saved>>)>,
     /// The memory of the last snapshot, for the next one to use again.
-    buffers: Vec<Arc<Pages>>,
+    buffers: Vec<Arc<HostMemory>>,
 }
 
 impl Checkpoints {
@@ -87,7 +88,7 @@ impl Drop for Checkpoints {
 
 /// Copies a state into buffers that are kept from one save to the next.
 struct Snapshot<'a> {
-    buffers: &'a mut Vec<Arc<Pages>>,
+    buffers: &'a mut Vec<Arc<HostMemory>>,
     used: usize,
     control: &'a Control,
 }
@@ -149,11 +150,17 @@ impl Snapshot<'_> {
         }
         let (plan, len) = (Plan::new(vec![stream]), self.used);
         let size = plan.size() as usize;
-        // Some room to spare, so that a table that grows slowly does not need new pages each time.
-        let is_reusable =
-            |pages: &mut Arc<Pages>| Arc::get_mut(pages).is_some_and(|pages| pages.len() >= size);
+        // A GPU copies straight into pinned memory.
+        let gpu = (0..catalog.tensors.len()).find_map(|tensor| source.on_gpu(tensor)).map(Tensor::device);
+        let is_reusable = |pages: &mut Arc<HostMemory>| {
+            Arc::get_mut(pages)
+                .is_some_and(|pages| pages.len() >= size && (gpu.is_none() || pages.is_pinned()))
+        };
         if !self.buffers.get_mut(len).is_some_and(is_reusable) {
-            let pages = Arc::new(Pages::zeroed(plan.size().saturating_add(plan.size() / 4))?);
+            // Room for a table to grow costs nothing until it is written, unless it is pinned.
+            let spare = if gpu.is_some() { 0 } else { plan.size() / 4 };
+            let pages =
+                Arc::new(HostMemory::zeroed(plan.size().saturating_add(spare), gpu.unwrap_or_default())?);
             self.buffers.splice(len..self.buffers.len().min(len + 1), [pages]);
         }
         self.used += 1;

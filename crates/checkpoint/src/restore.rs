@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use serde::Deserialize;
 use weightplane_base::{Control, Result};
 use weightplane_delta::{Column, Modulo, Ownership, Picked, Rows, Sharding, StoredRows};
-use weightplane_plan::{Plan, PlanError, Source, Target, Wanted, execute, names};
+use weightplane_plan::{PlanError, Source, Wanted, names};
 use weightplane_tensor::{Dtype, Pages, Tensor};
 
 use crate::manifest::{Chain, box_as_piece};
@@ -264,14 +264,12 @@ pub(crate) fn fill_rows(
 ) -> Result<()> {
     let mut pieces = Wanted::everything(picked.catalog());
     pieces.retain(|wanted| wanted.tensor == 0 || wanted.tensor >= Picked::<StoredRows>::FIRST_COLUMN);
-    let plan = Plan::new(pieces.iter().map(|wanted| [wanted.clone()].into_iter().collect()).collect());
-    let mut targets = Vec::new();
-    for (wanted, tensor) in pieces.iter().zip([&mut rows.keys].into_iter().chain(rows.columns.values_mut())) {
-        let (occupied, spare) = tensor.bytes_mut()?.split_at_mut(wanted.bytes as usize);
-        if pad {
-            spare.fill(if wanted.tensor == 0 { 0xff } else { 0 });
-        }
-        targets.push(Target::Memory(occupied));
+    let mut filled: Vec<_> =
+        pieces.iter().zip([&mut rows.keys].into_iter().chain(rows.columns.values_mut())).collect();
+    for (wanted, tensor) in filled.iter_mut().filter(|_| pad) {
+        let spare = wanted.bytes as usize..tensor.buffer().len();
+        weightplane_cuda::fill(tensor, spare, if wanted.tensor == 0 { 0xff } else { 0 })?;
     }
-    execute(picked, &plan, targets, "restoring", control)
+    // SAFETY: the tensors are new, or `check_target` has shown that they are contiguous.
+    unsafe { weightplane_plan::fill_tensors(picked, filled, "restoring", control) }
 }

@@ -1,8 +1,9 @@
-//! Calls on tensors as frameworks hand them over: strided, or sharing memory with each other.
+//! Calls on tensors as frameworks hand them over: strided, on a GPU, or sharing memory with each other.
 
 use smallvec::SmallVec;
 use weightplane_base::Result;
-use weightplane_tensor::{Dtype, Pages, ReduceOp, Tensor};
+use weightplane_cuda::{to_host, write_back};
+use weightplane_tensor::{Dtype, ReduceOp, Tensor};
 
 use crate::error::usage;
 use crate::{Group, Values, ValuesMut};
@@ -39,34 +40,17 @@ pub enum Call {
     },
 }
 
-/// A row-major copy of `tensor`.
-pub(crate) fn packed(tensor: &Tensor) -> Result<Tensor> {
-    let len = tensor.dtype().byte_len(tensor.shape()).unwrap_or(0);
-    let mut copy = if len < 1 << 20 {
-        Tensor::new(tensor.dtype(), tensor.shape(), vec![0; len as usize])
-    } else {
-        Tensor::new(tensor.dtype(), tensor.shape(), Pages::zeroed(len)?)
-    }?;
-    match tensor.packing() {
-        Some(packing) => packing.apply(tensor.bytes()?, copy.bytes_mut()?),
-        None => copy.bytes_mut()?.copy_from_slice(tensor.bytes()?),
-    }
-    Ok(copy)
+/// A packed copy on the host, of a tensor that is strided or on a GPU.
+pub(crate) fn staged(tensor: &Tensor) -> Result<Option<Tensor>> {
+    (!tensor.is_plain()).then(|| to_host(tensor)).transpose()
 }
 
-/// A packed stand-in for an output that is strided.
+/// As [`staged`], for an output.
 pub(crate) fn stand_in(output: &Tensor) -> Result<Option<Tensor>> {
     if output.overlaps_itself() {
         return Err(usage("elements of an output share memory, as after expand(); pass a copy"));
     }
-    output.strides().map(|_| packed(output)).transpose()
-}
-
-pub(crate) fn write_back(stand_in: &Tensor, output: &mut Tensor) -> Result<()> {
-    if let Some(packing) = output.packing() {
-        packing.reversed().apply(stand_in.bytes()?, output.bytes_mut()?);
-    }
-    Ok(())
+    staged(output)
 }
 
 fn overlap(a: &Tensor, b: &Tensor) -> bool {
@@ -175,7 +159,7 @@ impl Group {
     }
 }
 
-/// Copies of the inputs that are strided or would be overwritten, and stand-ins for strided outputs.
+/// Copies of the inputs that are not plain or would be overwritten, and stand-ins for such outputs.
 fn stage(inputs: &[Tensor], outputs: &[Tensor]) -> Result<(Copies, Copies)> {
     let is_direct = |output: &&Tensor| output.strides().is_none() && !output.buffer().addresses().is_empty();
     let mut direct: SmallVec<[_; 8]> = outputs.iter().filter(is_direct).collect();
@@ -187,7 +171,7 @@ fn stage(inputs: &[Tensor], outputs: &[Tensor]) -> Result<(Copies, Copies)> {
         let after = direct
             .partition_point(|output| output.buffer().addresses().end <= input.buffer().addresses().start);
         let is_at_risk = direct.get(after).is_some_and(|output| overlap(input, output));
-        (is_at_risk || input.strides().is_some()).then(|| packed(input)).transpose()
+        if is_at_risk { to_host(input).map(Some) } else { staged(input) }
     };
     Ok((
         inputs.iter().map(copy).collect::<Result<_>>()?,

@@ -63,7 +63,6 @@ impl Rows {
         }
         let describe = |(name, tensor): (&String, &Tensor)| match tensor.shape().split_first() {
             Some((&rows, row_shape)) if rows == keys || self.slots.is_some() => {
-                tensor.bytes()?;
                 row_copy(tensor).ok_or_else(|| TableError::SplitsByte { column: name.clone() })?;
                 Ok(Column { name: name.clone(), dtype: tensor.dtype(), row_shape: row_shape.into() })
             }
@@ -97,25 +96,12 @@ impl Rows {
 
 impl RowReader for &Rows {
     fn read(&self, column: usize, picks: &[u64], out: &mut [u8], _scratch: &mut Scratch) -> Result<()> {
-        let Some((tensor, Some((mut copy, pitch)))) =
+        let Some((tensor, Some((row, pitch)))) =
             self.columns.values().nth(column).map(|it| (it, row_copy(it)))
         else {
             return Ok(());
         };
-        let (bytes, width) = (tensor.bytes()?, out.len() / picks.len());
-        let (is_packed, mut out) = (copy.is_contiguous(), out);
-        let is_next = |a: &u64, b: &u64| is_packed && pitch == width as u64 && a + 1 == *b;
-        for run in picks.chunk_by(is_next) {
-            let rows;
-            (rows, out) = out.split_at_mut(run.len() * width);
-            copy.from = run[0] * pitch;
-            if is_packed {
-                rows.copy_from_slice(&bytes[copy.from as usize..][..rows.len()])
-            } else {
-                copy.apply(bytes, rows)
-            }
-        }
-        Ok(())
+        weightplane_cuda::read_rows(tensor.buffer(), (&row, pitch), picks, out)
     }
 }
 
@@ -139,10 +125,6 @@ fn check_keys(what: &'static str, keys: &Tensor) -> Result<u64> {
 
 fn read_keys(what: &'static str, tensor: &Tensor) -> Result<Vec<i64>> {
     let mut keys = vec![0i64; check_keys(what, tensor)? as usize];
-    let out = bytemuck::cast_slice_mut(&mut keys);
-    match tensor.packing() {
-        Some(copy) => copy.apply(tensor.bytes()?, out),
-        None => out.copy_from_slice(tensor.bytes()?),
-    }
+    weightplane_cuda::read(tensor.buffer(), &tensor.packing(), bytemuck::cast_slice_mut(&mut keys))?;
     Ok(keys)
 }

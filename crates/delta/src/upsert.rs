@@ -11,7 +11,7 @@ use crate::Rows;
 pub struct Upsert {
     changes: Rows,
     /// The new place of each of its rows.
-    places: Vec<usize>,
+    places: Vec<u64>,
     /// Runs of rows, and where each starts afterwards.
     moves: Vec<(Range<usize>, usize)>,
     /// The occupied rows, before and after.
@@ -27,7 +27,8 @@ fn keys_of(tensor: &Tensor) -> Result<&[[u8; 8]]> {
 impl Upsert {
     /// For the first `len` rows of `target`. All keys ascend, and all tensors are packed.
     pub fn new(target: &Rows, len: usize, changes: Rows, removed: &Tensor) -> Result<Self> {
-        let held = &keys_of(&target.keys)?[..len];
+        let held = weightplane_cuda::packed_bytes(&target.keys)?;
+        let held = &held.as_chunks().0[..len];
         let touched = keys_of(&changes.keys)?.iter().map(|key| (i64::from_le_bytes(*key), true));
         let mut events: Vec<_> =
             touched.chain(keys_of(removed)?.iter().map(|key| (i64::from_le_bytes(*key), false))).collect();
@@ -37,7 +38,7 @@ impl Upsert {
         for (key, stays) in events {
             let found = held[start..].binary_search_by_key(&key, |key| i64::from_le_bytes(*key));
             let before = found.unwrap_or_else(|before| before);
-            places.extend(stays.then_some(to + before));
+            places.extend(stays.then_some((to + before) as u64));
             if found.is_ok() != stays {
                 moves.push((start..start + before, to));
                 (start, to) = (start + before + usize::from(!stays), to + before + usize::from(stays));
@@ -54,23 +55,20 @@ impl Upsert {
     }
 
     /// Changes `target`, which has room. With `pad`, rows that are vacated become key -1 and zeros.
+    /// Only on the host can keys come or go.
     pub fn write(&self, target: &mut Rows, pad: bool) -> Result<()> {
         let keys = (&mut target.keys, &self.changes.keys, 0xff);
         let columns = target.columns.values_mut().zip(self.changes.columns.values());
         for (tensor, changed, blank) in columns.map(|(tensor, changed)| (tensor, changed, 0)).chain([keys]) {
-            let capacity = tensor.shape()[0] as usize;
-            let memory = tensor.bytes_mut()?;
-            let width = memory.len() / capacity.max(1);
+            let width = tensor.buffer().len() / (tensor.shape()[0] as usize).max(1);
             // In this order no run lands on one that has yet to move.
             let down = self.moves.iter().filter(|(rows, to)| *to < rows.start);
             for (rows, to) in down.chain(self.moves.iter().rev().filter(|(rows, to)| *to > rows.start)) {
-                memory.copy_within(rows.start * width..rows.end * width, to * width);
+                tensor.bytes_mut()?.copy_within(rows.start * width..rows.end * width, to * width);
             }
-            for (place, row) in self.places.iter().zip(changed.bytes()?.chunks(width.max(1))) {
-                memory[place * width..][..width].copy_from_slice(row);
-            }
+            weightplane_cuda::write_rows(changed.bytes()?, &self.places, tensor)?;
             if pad && self.lens.1 < self.lens.0 {
-                memory[self.lens.1 * width..self.lens.0 * width].fill(blank);
+                weightplane_cuda::fill(tensor, self.lens.1 * width..self.lens.0 * width, blank)?;
             }
         }
         Ok(())

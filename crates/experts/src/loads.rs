@@ -151,11 +151,10 @@ pub(crate) fn numbers(name: &str, tensor: &Tensor) -> Result<Vec<f64>> {
     })
 }
 
-/// The bytes of `tensor` in row-major order, copied only if it is strided.
+/// The bytes of `tensor` in row-major order, copied only if it is strided or on a GPU.
 pub(crate) fn packed(tensor: &Tensor) -> Result<std::borrow::Cow<'_, [u8]>> {
-    let Some(packing) = tensor.packing() else { return Ok(tensor.bytes()?.into()) };
-    at_most(element_count(tensor.shape()).unwrap_or(u64::MAX) as usize, "strided values", MAX_LOADS)?;
-    let mut bytes = vec![0; packing.write_range().end as usize];
-    packing.apply(tensor.bytes()?, &mut bytes);
-    Ok(bytes.into())
+    if tensor.strides().is_some() {
+        at_most(element_count(tensor.shape()).unwrap_or(u64::MAX) as usize, "strided values", MAX_LOADS)?;
+    }
+    weightplane_cuda::packed_bytes(tensor)
 }

@@ -6,6 +6,11 @@ use crate::loads::packed;
 use crate::placement::replica_counts;
 use crate::{EMPTY, ExpertsError, MAX_SLOTS};
 
+pub(crate) fn check_picks(picks: &Tensor) -> Result<()> {
+    let dtype = picks.dtype();
+    Ok(require(matches!(dtype, Dtype::I32 | Dtype::I64), "picks", "int32 or int64", dtype.python_name())?)
+}
+
 /// Where each expert of one layer is, as three arrays that a kernel can use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Table {
@@ -77,7 +82,7 @@ impl Table {
     /// Also gives the number of picks of each expert.
     pub(crate) fn route_and_count(&self, picks: &Tensor, rank: usize) -> Result<(Tensor, Vec<u64>)> {
         let dtype = picks.dtype();
-        require(matches!(dtype, Dtype::I32 | Dtype::I64), "picks", "int32 or int64", dtype.python_name())?;
+        check_picks(picks)?;
         let mut ids = packed(picks)?.into_owned();
         let counts = if dtype == Dtype::I32 {
             self.replace::<4>(&mut ids, rank)

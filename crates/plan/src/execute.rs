@@ -5,7 +5,8 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use weightplane_base::{Control, Result, cores, for_each_parallel};
-use weightplane_tensor::Pages;
+use weightplane_cuda::HostMemory;
+use weightplane_tensor::Device;
 
 use crate::tiles::{Jobs, Tile};
 use crate::{Content, Plan, Read, Scratch, Sink, Source, Stream, Target};
@@ -27,6 +28,7 @@ pub fn execute<'a>(
     let run = Run {
         source,
         plan,
+        device: targets.iter().find_map(gpu_of).unwrap_or_default(),
         control,
         written: Mutex::new(vec![0; plan.streams.len()]),
         advanced: Condvar::new(),
@@ -43,8 +45,14 @@ pub fn execute<'a>(
     source.blobs().try_for_each(|blob| blob.check_unchanged())
 }
 
+fn gpu_of(target: &Target<'_>) -> Option<Device> {
+    let Target::Sink(sink) = target else { return None };
+    Some(sink.device()).filter(|&device| device != Device::Cpu)
+}
+
 fn preferred_threads(source: &dyn Source, plan: &Plan, targets: &[Target<'_>]) -> usize {
-    let to_memory = targets.iter().all(|target| matches!(target, Target::Memory(_)));
+    let to_memory =
+        targets.iter().all(|target| matches!(target, Target::Memory(_)) || gpu_of(target).is_some());
     // A thread that writes a file mostly waits for the disk, and holds a job's buffer meanwhile.
     let for_targets = if to_memory { cores().min(16) } else { (2 * cores()).clamp(4, 8) };
     let threads = source.blobs().map(|blob| blob.access().depth).fold(for_targets, usize::max);
@@ -54,13 +62,15 @@ fn preferred_threads(source: &dyn Source, plan: &Plan, targets: &[Target<'_>]) -
 /// One thread's buffers.
 #[derive(Default)]
 struct Worker {
-    staging: Option<Pages>,
+    staging: Option<HostMemory>,
     scratch: Scratch,
 }
 
 struct Run<'a> {
     source: &'a dyn Source,
     plan: &'a Plan,
+    /// What tiles are staged for. While some threads' tiles are on their way to a GPU, the others read.
+    device: Device,
     control: &'a Control,
     /// The bytes that each stream's sink has taken.
     written: Mutex<Vec<u64>>,
@@ -72,7 +82,7 @@ impl Run<'_> {
     fn job(&self, worker: &mut Worker, job: &mut [Tile<'_>]) -> Result<()> {
         let needed: usize = job.iter().map(Tile::staged_len).sum();
         if worker.staging.as_ref().map_or(0, |pages| pages.len()) < needed {
-            worker.staging = Some(Pages::zeroed(needed.next_power_of_two() as u64)?);
+            worker.staging = Some(HostMemory::staging(needed.next_power_of_two() as u64, self.device)?);
         }
         let staging = worker.staging.as_deref_mut().unwrap_or_default();
 

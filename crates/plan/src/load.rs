@@ -3,19 +3,31 @@
 use std::collections::BTreeMap;
 
 use weightplane_base::{Control, Result};
-use weightplane_tensor::{Pages, Piece, Tensor};
+use weightplane_tensor::{Buffer, Device, Pages, Piece, StridedCopy, Tensor};
 
+use crate::scatter::Scatter;
 use crate::source::copies_for;
 use crate::{Chunk, Content, MemorySource, Plan, Source, Stream, Target, Wanted, execute};
 
 /// Small tensors share an allocation up to this size, which any one of them keeps alive.
 const SLAB_BYTES: u64 = 16 << 20;
-/// As torch aligns its own tensors.
-const TENSOR_ALIGN: u64 = 64;
+/// As torch aligns its own tensors, on the host and on a GPU.
+const TENSOR_ALIGN: [u64; 2] = [64, 512];
 
 /// Reads `pieces` into new tensors, in that order.
 pub fn load(source: &dyn Source, pieces: Vec<Wanted>, control: &Control) -> Result<Vec<Tensor>> {
-    load_in(source, pieces, Pages::zeroed, control)
+    load_on(source, pieces, Device::Cpu, control)
+}
+
+/// As [`load`], on `device`.
+pub fn load_on(
+    source: &dyn Source,
+    pieces: Vec<Wanted>,
+    device: Device,
+    control: &Control,
+) -> Result<Vec<Tensor>> {
+    let allocate = |len| weightplane_cuda::allocate(len, device);
+    load_slabs(source, pieces, TENSOR_ALIGN[usize::from(device != Device::Cpu)], allocate, control)
 }
 
 /// As [`load`], in memory from `allocate`. All of that is written before any is read.
@@ -25,28 +37,43 @@ pub fn load_in(
     allocate: fn(u64) -> Result<Pages>,
     control: &Control,
 ) -> Result<Vec<Tensor>> {
+    load_slabs(source, pieces, TENSOR_ALIGN[0], |len| allocate(len).map(Buffer::from), control)
+}
+
+fn load_slabs(
+    source: &dyn Source,
+    pieces: Vec<Wanted>,
+    align: u64,
+    allocate: impl Fn(u64) -> Result<Buffer>,
+    control: &Control,
+) -> Result<Vec<Tensor>> {
     let mut tensors = Vec::with_capacity(pieces.len());
     let mut slabs: Vec<Stream> = Vec::new();
     for wanted in pieces {
         if slabs.last().is_none_or(|slab| slab.size().saturating_add(wanted.bytes) > SLAB_BYTES) {
             slabs.push(Stream::default());
         }
-        slabs.last_mut().map(|slab| slab.push(Content::Piece(wanted), TENSOR_ALIGN));
+        slabs.last_mut().map(|slab| slab.push(Content::Piece(wanted), align));
     }
     let plan = Plan::new(slabs);
     let mut memory = plan.streams.iter().map(|slab| allocate(slab.size())).collect::<Result<Vec<_>>>()?;
-    execute(
-        source,
-        &plan,
-        memory.iter_mut().map(|pages| Target::Memory(pages)).collect(),
-        "loading",
-        control,
-    )?;
+    let sink = |slab: &Buffer| {
+        // SAFETY: the memory is new.
+        slab.device()
+            .gpu()
+            .map(|_| unsafe { Scatter::new(slab, StridedCopy::contiguous(0, 0, slab.len() as u64)) })
+    };
+    let sinks: Vec<_> = memory.iter().map(sink).collect();
+    let targets = memory.iter_mut().zip(&sinks).map(|(slab, sink)| match sink {
+        Some(sink) => Ok(Target::Sink(sink)),
+        None => slab.host_mut().map(Target::Memory),
+    });
+    execute(source, &plan, targets.collect::<Result<_>>()?, "loading", control)?;
 
     let catalog = source.catalog();
-    for (slab, pages) in plan.streams.iter().zip(memory) {
+    for (slab, whole) in plan.streams.iter().zip(memory) {
         let ranges = slab.pieces().map(|(offset, wanted)| offset as usize..(offset + wanted.bytes) as usize);
-        for ((_, wanted), buffer) in slab.pieces().zip(pages.share(ranges)) {
+        for ((_, wanted), buffer) in slab.pieces().zip(whole.share(ranges)) {
             tensors.push(Tensor::new(catalog.tensors[wanted.tensor].dtype, &wanted.shape(catalog), buffer)?);
         }
     }
@@ -89,7 +116,7 @@ pub unsafe fn load_mapped(
         let Some(pages) = (unsafe { blobs[blob].map() }).transpose()? else { continue };
         places.sort_by_key(|(range, ..)| range.start);
         for (&(_, index, is_piece), buffer) in
-            places.iter().zip(pages.share(places.iter().map(|place| place.0.clone())))
+            places.iter().zip(Buffer::from(pages).share(places.iter().map(|place| place.0.clone())))
         {
             let info = &catalog.tensors[pieces[index].tensor];
             if is_piece {

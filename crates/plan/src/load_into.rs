@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::Hash;
 
 use weightplane_base::{Control, Result};
-use weightplane_tensor::{StridedCopy, Tensor};
+use weightplane_tensor::Tensor;
 
 use crate::{
-    Comparison, MemorySource, Mismatch, Plan, PlanError, Signature, Sink, Source, Target, Wanted, execute,
-    match_tensors,
+    Comparison, MemorySource, Mismatch, PlanError, Signature, Source, Wanted, fill_tensors, match_tensors,
 };
 
 type Named<'a> = (&'a str, &'a mut Tensor);
@@ -83,14 +82,9 @@ impl<'a> Fills<'a> {
             .filter_map(|((_, t), piece)| Some(((*piece)?, t)))
             .collect();
         filled.sort_by_key(|(wanted, _)| wanted.tensor);
-        let plan =
-            Plan::new(filled.iter().map(|&(wanted, _)| [wanted.clone()].into_iter().collect()).collect());
-        let scatters: Vec<_> = filled.iter().map(|(_, tensor)| Scatter::new(tensor)).collect();
-        let places = filled.into_iter().zip(&scatters).map(|((_, tensor), scatter)| match scatter {
-            Some(scatter) => Ok(Target::Sink(scatter)),
-            None => tensor.bytes_mut().map(Target::Memory),
-        });
-        execute(source, &plan, places.collect::<Result<_>>()?, "loading", control)?;
+        let filled = filled.into_iter().map(|(wanted, tensor)| (wanted, &mut **tensor));
+        // SAFETY: `check_apart` has shown that no target overlaps itself.
+        unsafe { fill_tensors(source, filled.collect(), "loading", control) }?;
 
         for &(first, second, wanted) in &self.repeats {
             let (name, tensor) = &targets[first];
@@ -112,10 +106,9 @@ pub fn view_of(tensor: &Tensor) -> impl Eq + Hash {
     (tensor.buffer().addresses(), tensor.dtype(), tensor.shape(), tensor.strides())
 }
 
-/// Checks that the targets to be `filled` are on the host and that no byte would be written twice.
+/// Checks that no byte of the targets to be `filled` would be written twice.
 pub fn check_apart(mut filled: Vec<(&str, &Tensor)>) -> Result<()> {
     for (name, tensor) in &filled {
-        tensor.bytes().map_err(|cause| PlanError::InTensor { tensor: name.to_string(), cause })?;
         if tensor.overlaps_itself() {
             return Err(PlanError::SelfOverlap { tensor: name.to_string() }.into());
         }
@@ -144,34 +137,4 @@ fn are_side_by_side(a: &Tensor, b: &Tensor) -> bool {
     let (Some((pitch, a_width)), Some((b_pitch, b_width))) = (rows(a), rows(b)) else { return false };
     let shift = (b.buffer().addresses().start - a.buffer().addresses().start) as u64 % pitch;
     pitch == b_pitch && a_width <= shift && shift + b_width <= pitch
-}
-
-/// Spreads packed tiles over a strided tensor.
-struct Scatter {
-    packing: StridedCopy,
-    start: *mut u8,
-    len: usize,
-}
-
-// SAFETY: the pointer is used only in `write`, where threads write different elements.
-unsafe impl Send for Scatter {}
-// SAFETY: as above.
-unsafe impl Sync for Scatter {}
-
-impl Scatter {
-    fn new(tensor: &Tensor) -> Option<Self> {
-        let buffer = tensor.buffer();
-        Some(Self { packing: tensor.packing()?, start: buffer.as_ptr(), len: buffer.addresses().len() })
-    }
-}
-
-impl Sink for Scatter {
-    fn write(&self, offset: u64, tile: &mut [u8]) -> Result<()> {
-        self.packing.clone().clip(&(offset..offset + tile.len() as u64), &mut |copy| {
-            // SAFETY: the tensor is on the host and mutably borrowed for the whole run. Tiles do not
-            // overlap, and `check_apart` showed that no two elements of the targets share a byte.
-            unsafe { copy.reversed().apply_shared(tile, self.start, self.len) }
-        });
-        Ok(())
-    }
 }

@@ -4,9 +4,9 @@ use weightplane_base::Result;
 use weightplane_tensor::{Piece, Tensor};
 
 use crate::source::copies_for;
-use crate::{Catalog, PlanError, Read, Scratch, Source, StoredSource, TensorInfo};
+use crate::{Catalog, Read, Scratch, Source, StoredSource, TensorInfo};
 
-/// Tensors in memory, as a source. They may be strided and may share memory.
+/// Tensors in memory, as a source. They may be strided, share memory and be on GPUs.
 pub struct MemorySource<'a> {
     catalog: Catalog,
     tensors: Vec<&'a Tensor>,
@@ -38,10 +38,7 @@ impl<'a> MemorySource<'a> {
 }
 
 fn describe((name, tensor): (String, &Tensor)) -> Result<(TensorInfo, &Tensor)> {
-    match tensor.bytes() {
-        Ok(_) => Ok((TensorInfo::new(name, tensor.dtype(), tensor.shape().into())?, tensor)),
-        Err(cause) => Err(PlanError::InTensor { tensor: name, cause }.into()),
-    }
+    Ok((TensorInfo::new(name, tensor.dtype(), tensor.shape().into())?, tensor))
 }
 
 impl Source for MemorySource<'_> {
@@ -52,14 +49,22 @@ impl Source for MemorySource<'_> {
     fn fill(&self, reads: &mut [Read<'_>], _scratch: &mut Scratch) -> Result<()> {
         reads.iter_mut().try_for_each(|read| {
             let (info, tensor) = (&self.catalog.tensors[read.tensor], self.tensors[read.tensor]);
-            let bytes = tensor.bytes()?;
-            let held = (&Piece::WHOLE, tensor.strides());
-            copies_for(info, (read.piece, read.range()), held, |copy| copy.apply(bytes, read.out))
+            let (held, mut copied) = ((&Piece::WHOLE, tensor.strides()), Ok(()));
+            copies_for(info, (read.piece, read.range()), held, |copy| {
+                if copied.is_ok() {
+                    copied = weightplane_cuda::read(tensor.buffer(), &copy, read.out);
+                }
+            })?;
+            copied
         })
     }
 
     fn in_memory(&self, tensor: usize) -> Option<&[u8]> {
-        Some(self.tensors[tensor]).filter(|tensor| tensor.strides().is_none())?.bytes().ok()
+        Some(self.tensors[tensor]).filter(|tensor| tensor.is_plain())?.bytes().ok()
+    }
+
+    fn on_gpu(&self, tensor: usize) -> Option<&Tensor> {
+        Some(self.tensors[tensor]).filter(|tensor| tensor.device().gpu().is_some())
     }
 
     fn stored(&self) -> Vec<&StoredSource> {

@@ -2,7 +2,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use weightplane_base::Result;
 use weightplane_storage::FileWriter;
-use weightplane_tensor::checksum;
+use weightplane_tensor::{Device, checksum};
 
 /// Takes the tiles of one stream, from any thread.
 pub trait Sink: Send + Sync {
@@ -14,6 +14,11 @@ pub trait Sink: Send + Sync {
     /// A power of two that every tile's offset must be a multiple of.
     fn tile_multiple(&self) -> u64 {
         1
+    }
+
+    /// Where the tiles go. Those for a GPU come in pinned memory.
+    fn device(&self) -> Device {
+        Device::Cpu
     }
 
     /// Takes the bytes at `offset`. It may change them, as the buffer is not used again.

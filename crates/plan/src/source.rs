@@ -1,7 +1,7 @@
 use std::ops::Range;
 
 use weightplane_base::{Control, Result};
-use weightplane_tensor::{Piece, StridedCopy};
+use weightplane_tensor::{Piece, StridedCopy, Tensor};
 
 use crate::{Catalog, PlanError, TensorInfo};
 
@@ -73,6 +73,11 @@ pub trait Source: Send + Sync {
 
     /// All of `tensor`, packed, if it lies so in memory and can be read where it is.
     fn in_memory(&self, _tensor: usize) -> Option<&[u8]> {
+        None
+    }
+
+    /// All of `tensor`, if it lies on a GPU.
+    fn on_gpu(&self, _tensor: usize) -> Option<&Tensor> {
         None
     }
 

@@ -114,7 +114,9 @@ mod _native {
         mmap: bool,
         options: &Object<'py>,
     ) -> PyResult<Bound<'py, PyDict>> {
+        let device = tensors::device_of(like)?;
         let load = |all: &LoadOptions| {
+            let all = &LoadOptions { device, ..all.clone() };
             if !mmap {
                 return weightplane::load(model, all);
             }

@@ -1,17 +1,20 @@
 //! Tensors to and from Python, through DLPack and with no copy.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
+use std::ffi::c_void;
 use std::sync::Arc;
 
 use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDevice, DLDeviceType};
 use dlpark::metadata::Dynamic;
 use dlpark::python::consumer::exchange::ExchangeApi;
+use dlpark::python::consumer::stream::{self, DlpackStream, StreamArg};
 use dlpark::{DlpackFlags, versioned};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use weightplane::{Buffer, Device, Dtype, ErrorKind, Shape, Tensor};
+use weightplane::{Buffer, Device, Dtype, ErrorKind, Shape, StreamId, Tensor};
 
-use crate::errors::raise;
+use crate::errors::{exception, raise};
 use crate::job::Object;
 
 /// Borrows the memory of each value of `tensors`. `dtypes` names the true dtypes of arrays that
@@ -47,12 +50,39 @@ pub(crate) fn import_named(
     })
 }
 
+/// Puts our work on the stream that torch says is current. Other owners are asked to order theirs before the
+/// default stream.
+#[derive(Default)]
+struct OwnersStream(Cell<usize>);
+
+// SAFETY: all work on the tensor is queued on the stream that is named or noted here.
+unsafe impl DlpackStream for OwnersStream {
+    fn as_python_arg(&self, _py: Python<'_>, device: DLDevice) -> PyResult<StreamArg> {
+        Ok(if device.device_type == DLDeviceType::CUDA {
+            stream::cuda(std::ptr::null_mut())
+        } else {
+            stream::none()
+        })
+    }
+
+    unsafe fn wait_for_producer(&self, _device: DLDevice, producer: *mut c_void) -> PyResult<bool> {
+        self.0.set(producer as usize);
+        Ok(true)
+    }
+}
+
+/// Where `like`, a torch tensor, is. Without one, results are for NumPy.
+pub(crate) fn device_of(like: Option<&Object<'_>>) -> PyResult<Device> {
+    like.map_or(Ok(Device::Cpu), |like| Ok(import_named("like", like, None, false)?.device()))
+}
+
 fn import_one(
     value: &Object<'_>,
     true_dtype: Option<&String>,
     writable: bool,
 ) -> Result<Tensor, Box<dyn std::error::Error>> {
-    let imported = dlpark::python::from_dlpack(value.as_borrowed(), None, None)?;
+    let stream = OwnersStream::default();
+    let imported = dlpark::python::from_dlpack(value.as_borrowed(), Some(&stream), None)?;
     if writable && imported.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED) {
         return Err("it is read-only".into());
     }
@@ -65,7 +95,12 @@ fn import_one(
         dtype.filter(|dtype| dtype.bits() == u64::from(bits)).ok_or("weights files have no such dtype")?;
     let device = match view.device().device_type {
         DLDeviceType::CPU | DLDeviceType::CUDAHOST => Device::Cpu,
-        _ => return Err("it is not in host memory; move it to the CPU".into()),
+        DLDeviceType::CUDA => Device::Cuda {
+            index: view.device().device_id.try_into()?,
+            // SAFETY: it is the default stream or one of torch's, which are never destroyed.
+            stream: unsafe { StreamId::new(stream.0.get()) },
+        },
+        _ => return Err("it is in neither host nor CUDA memory; move it to one of them".into()),
     };
 
     let mut shape: Shape = view.shape().iter().map(|&extent| extent as u64).collect();
@@ -97,7 +132,7 @@ fn import_one(
     Ok(Tensor::strided(dtype, &shape, strides.as_deref(), buffer)?)
 }
 
-/// Hands over `tensors` as objects of the type of `like`, a torch tensor, or else as [`Array`]s.
+/// Hands over `tensors` as objects of the type and on the device of `like`, a torch tensor, or else as [`Array`]s.
 pub(crate) fn export<'py>(
     py: Python<'py>,
     tensors: BTreeMap<String, Tensor>,
@@ -108,8 +143,13 @@ pub(crate) fn export<'py>(
             .ok_or_else(|| raise(py, ErrorKind::Unsupported, "Weightplane needs torch 2.11 or later"))
     };
     let torch = like.map(exchange).transpose()?;
-    let exported = PyDict::new(py);
-    for (name, tensor) in tensors {
+    let (exported, device) = (PyDict::new(py), device_of(like)?);
+    for (name, mut tensor) in tensors {
+        if tensor.device().gpu() != device.gpu() {
+            tensor = py
+                .detach(|| weightplane::to_device(&tensor, device))
+                .map_err(|error| exception(py, error))?;
+        }
         let dtype = tensor.dtype();
         let Some(managed) = describe(tensor, torch.is_some()) else {
             let framework = if torch.is_some() { "torch" } else { "NumPy" };
@@ -144,10 +184,12 @@ fn describe(tensor: Tensor, for_torch: bool) -> Option<versioned::Dlpack> {
     };
     let code = if for_torch { dtype.dlpack_code() } else { Dtype::U8.dlpack_code() };
     let data = tensor.buffer().as_ptr();
+    let on_gpu = |index| DLDevice { device_type: DLDeviceType::CUDA, device_id: index as i32 };
+    let device = tensor.device().gpu().map_or(DLDevice::CPU, on_gpu);
     let mut managed = Dynamic::compact(shape).initialize(Box::new(tensor)).ok()?;
-    managed.set_data(data.cast()).set_device(DLDevice::CPU);
+    managed.set_data(data.cast()).set_device(device);
     managed.set_dtype(DLDataType { code: DLDataTypeCode(code), bits: dtype.bits() as u8, lanes });
-    // SAFETY: the descriptor owns the tensor, which is packed, on the host, and of this size.
+    // SAFETY: the descriptor owns the tensor, which is packed, on that device, and of this size.
     Some(unsafe { managed.finish() })
 }
 

@@ -10,17 +10,48 @@ use weightplane_base::Result;
 use crate::{TensorError, recycling};
 
 /// Where a buffer's memory is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Device {
     /// Host memory.
+    #[default]
     Cpu,
     /// A CUDA device.
     Cuda {
         /// The device's ordinal.
         index: u32,
-        /// The handle of the stream that orders work on the buffer.
-        stream: usize,
+        /// The stream that orders work on the buffer.
+        stream: StreamId,
     },
+}
+
+impl Device {
+    /// The GPU with that ordinal, and its default stream.
+    pub fn cuda(index: u32) -> Self {
+        Self::Cuda { index, stream: StreamId::default() }
+    }
+
+    /// The ordinal, if this is a GPU.
+    pub fn gpu(self) -> Option<u32> {
+        if let Self::Cuda { index, .. } = self { Some(index) } else { None }
+    }
+}
+
+/// A CUDA stream. The default is CUDA's legacy default stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StreamId(usize);
+
+impl StreamId {
+    /// # Safety
+    /// `handle` must be a `CUstream` in the primary context of the GPU that it is used with, and must
+    /// outlive all use of this.
+    pub unsafe fn new(handle: usize) -> Self {
+        Self(handle)
+    }
+
+    /// The `CUstream`.
+    pub fn handle(self) -> usize {
+        self.0
+    }
 }
 
 impl fmt::Display for Device {
@@ -50,7 +81,8 @@ impl Buffer {
     ///
     /// # Safety
     /// `start` must be valid for `len` bytes on `device` while `owner` lives. While a call borrows
-    /// this buffer, nothing else may write those bytes, nor read them if the borrow is mutable.
+    /// this buffer, nothing else may write those bytes, nor read them if the borrow is mutable. On a
+    /// GPU, work on the device's stream may, and the memory must last until that stream is done with it.
     pub unsafe fn from_raw(
         start: *mut u8,
         len: usize,
@@ -58,6 +90,40 @@ impl Buffer {
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Self {
         Self { start: NonNull::new(start).unwrap_or(NonNull::dangling()), len, device, _owner: owner }
+    }
+
+    /// The same bytes, for work on `device`.
+    ///
+    /// # Safety
+    /// `device` must differ from this buffer's at most in its stream, and the two buffers together must
+    /// keep the rule of [`from_raw`](Self::from_raw).
+    pub unsafe fn alias_on(&self, device: Device) -> Self {
+        Self { device, _owner: self._owner.clone(), ..*self }
+    }
+
+    /// Turns `ranges` into buffers. The memory is freed when the last of them is dropped.
+    ///
+    /// # Panics
+    /// If the ranges are not ascending, apart and in bounds.
+    pub fn share(self, ranges: impl Iterator<Item = Range<usize>>) -> impl Iterator<Item = Self> {
+        let mut taken = 0;
+        ranges.map(move |range| {
+            assert!([taken, range.start, range.end, self.len].is_sorted());
+            taken = range.end;
+            let start = self.as_ptr().wrapping_add(range.start);
+            // SAFETY: the range is in bounds and given out once, and the owner keeps it alive.
+            unsafe { Self::from_raw(start, range.len(), self.device, self._owner.clone()) }
+        })
+    }
+
+    /// The number of bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
     }
 
     /// The device that holds the bytes.
@@ -163,22 +229,6 @@ impl Pages {
         // SAFETY: the caller keeps the file as it is.
         let map = unsafe { memmap2::MmapOptions::new().no_reserve_swap().map_copy(file) }?;
         Ok(Self { used: 0..map.len(), map: Some(map), is_recycled: false })
-    }
-
-    /// Turns `ranges` into buffers. The memory is freed when the last of them is dropped.
-    ///
-    /// # Panics
-    /// If the ranges are not ascending, apart and in bounds.
-    pub fn share(mut self, ranges: impl Iterator<Item = Range<usize>>) -> impl Iterator<Item = Buffer> {
-        let (start, len) = (self.as_mut_ptr(), self.len());
-        let owner: Arc<dyn Any + Send + Sync> = Arc::new(self);
-        let mut taken = 0;
-        ranges.map(move |range| {
-            assert!([taken, range.start, range.end, len].is_sorted());
-            taken = range.end;
-            // SAFETY: the range is in bounds and given out once, and the owner keeps the map alive.
-            unsafe { Buffer::from_raw(start.add(range.start), range.len(), Device::Cpu, owner.clone()) }
-        })
     }
 }
 

@@ -9,7 +9,7 @@ use crate::{Device, Dtype, ReduceOp, Shape};
 pub enum TensorError {
     #[error("{dtype} {shape:?} does not fit a buffer of {bytes} bytes")]
     BufferSize { dtype: Dtype, shape: Shape, bytes: usize },
-    #[error("the tensor is on {device}, and only tensors in host memory are supported; move it to the CPU")]
+    #[error("the tensor is on {device}, but must be in host memory here; move it to the CPU")]
     NotOnHost { device: Device },
     #[error("cannot allocate {bytes} bytes of memory: {cause}")]
     Allocation { bytes: u64, cause: std::io::Error },

@@ -15,7 +15,7 @@ mod reduce;
 mod strided;
 mod tensor;
 
-pub use buffer::{Buffer, Device, Pages};
+pub use buffer::{Buffer, Device, Pages, StreamId};
 pub use cast::{Overflow, cast};
 pub use cover::{CoverFault, check_cover};
 pub use dtype::Dtype;

@@ -60,6 +60,31 @@ impl StridedCopy {
         Some(Self { from: bytes(from)?, to: bytes(to)?, run: bytes(run)?, steps })
     }
 
+    /// The bytes of each run.
+    pub fn run(&self) -> u64 {
+        self.run
+    }
+
+    /// The axes of the grid, outermost first and in bytes.
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    /// The copy that reads the same runs, and writes them one after another from 0.
+    #[must_use]
+    pub fn packed(&self) -> Self {
+        let mut packed = Self::contiguous(self.from, 0, self.run);
+        let mut to = self.run;
+        for step in self.steps.iter().rev() {
+            match packed.is_contiguous() && step.from == packed.run {
+                true => packed.run *= step.count,
+                false => packed.steps.insert(0, Step { to, ..*step }),
+            }
+            to *= step.count;
+        }
+        packed
+    }
+
     /// Whether this is a single run.
     pub fn is_contiguous(&self) -> bool {
         self.steps.is_empty()

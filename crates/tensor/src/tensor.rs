@@ -1,6 +1,6 @@
 use weightplane_base::Result;
 
-use crate::{Buffer, Dtype, Shape, Step, StridedCopy, TensorError, packed_strides};
+use crate::{Buffer, Device, Dtype, Shape, Step, StridedCopy, TensorError, packed_strides};
 
 /// A tensor in memory.
 #[derive(Debug)]
@@ -20,7 +20,7 @@ impl Tensor {
     /// A tensor with `strides` in elements, or a row-major one. `buffer` must be exactly as long as
     /// [`span`](Self::span) says.
     pub fn strided(dtype: Dtype, shape: &[u64], strides: Option<&[u64]>, buffer: Buffer) -> Result<Self> {
-        let bytes = buffer.addresses().len();
+        let bytes = buffer.len();
         if Self::span(dtype, shape, strides) != Some(bytes as u64) {
             return Err(TensorError::BufferSize { dtype, shape: shape.into(), bytes }.into());
         }
@@ -53,9 +53,20 @@ impl Tensor {
         self.strides.as_deref()
     }
 
-    /// The copy that packs a strided tensor's elements in row-major order.
-    pub fn packing(&self) -> Option<StridedCopy> {
-        packing(self.dtype, &self.shape, self.strides.as_ref()?)
+    /// Where the memory is.
+    pub fn device(&self) -> Device {
+        self.buffer.device()
+    }
+
+    /// Whether it is row-major and on the host, so that its [`bytes`](Self::bytes) are just its elements.
+    pub fn is_plain(&self) -> bool {
+        self.strides.is_none() && self.device() == Device::Cpu
+    }
+
+    /// The copy that packs the elements in row-major order.
+    pub fn packing(&self) -> StridedCopy {
+        let strided = self.strides().and_then(|strides| packing(self.dtype, &self.shape, strides));
+        strided.unwrap_or_else(|| StridedCopy::contiguous(0, 0, self.buffer.len() as u64))
     }
 
     /// A strided tensor's axes of more than one element, as (stride, extent), smallest stride first.

@@ -7,7 +7,7 @@ use weightplane_base::Result;
 use weightplane_plan::{Source, StoredSource, Wanted};
 use weightplane_shard::bundle::BundleSet;
 use weightplane_shard::{Layout, Renumbered, Scheme};
-use weightplane_tensor::Tensor;
+use weightplane_tensor::{Device, Tensor};
 
 use crate::layout::Who;
 use crate::open::Model;
@@ -25,6 +25,9 @@ pub struct LoadOptions {
     pub rank: Option<usize>,
     /// The worker whose share to load, in place of its rank.
     pub worker: Option<String>,
+    /// Where [`load`] puts the tensors.
+    #[serde(skip)]
+    pub device: Device,
     /// Called before anything is read, if no key was given and the load leaves out tensors or arrays
     /// that may be weights. An optimizer's, a scheduler's and a training loop's state do not count.
     #[serde(skip)]
@@ -36,8 +39,10 @@ pub type OnPassedOver = Arc<dyn Fn(&[String]) + Send + Sync>;
 
 /// Reads `model`, or one rank's share of it, into new tensors.
 pub fn load(model: impl AsRef<Path>, options: &LoadOptions) -> Result<BTreeMap<String, Tensor>> {
+    // Before a download, which would be in vain.
+    weightplane_cuda::Stream::of(options.device)?;
     load_by(model.as_ref(), options, |source, pieces| {
-        weightplane_plan::load(source, pieces, &options.open.control)
+        weightplane_plan::load_on(source, pieces, options.device, &options.open.control)
     })
 }
 
@@ -51,6 +56,9 @@ pub unsafe fn load_mapped(
     model: impl AsRef<Path>,
     options: &LoadOptions,
 ) -> Result<BTreeMap<String, Tensor>> {
+    if options.device != Device::Cpu {
+        return Err(UsageError::MappedOnGpu.into());
+    }
     // SAFETY: the caller keeps the files as they are.
     load_by(model.as_ref(), options, |source, pieces| unsafe {
         weightplane_plan::load_mapped(source, pieces, &options.open.control)

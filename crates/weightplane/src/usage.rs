@@ -15,6 +15,8 @@ pub enum UsageError {
     NoShareRank,
     #[error("give rank or worker, not both")]
     RankAndWorker,
+    #[error("files can be mapped only into host memory; leave out mmap or the device")]
+    MappedOnGpu,
     #[error("{text:?} is not a size; write it as 8GB, 1.5GiB or a number of bytes")]
     BadSize { text: String },
     #[error("{model} is not nested: bundles hold one flat model, so there is no key to choose")]

@@ -11,7 +11,7 @@ def register() -> None:
     import torch.distributed as dist
 
     if "weightplane" not in dist.Backend.backend_list:
-        dist.Backend.register_backend("weightplane", create, devices=["cpu"])
+        dist.Backend.register_backend("weightplane", create, devices=["cpu", "cuda"])
 
 
 def create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:

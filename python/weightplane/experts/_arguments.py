@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._errors import UsageError
-from .._memory import _adapter, _lend
+from .._memory import _adapter, _lend, _like
 from .._options import count
 
 
@@ -71,11 +71,8 @@ def framework_of(value: object) -> str:
     )
 
 
-@functools.cache
-def like(framework: str) -> object | None:
-    """What tells the native module to export for `framework`."""
-    _adapter(framework)
-    return sys.modules["torch"].empty(0, device="cpu") if framework == "torch" else None
+# Routing is too quick to make an example each time.
+like = functools.cache(_like)
 
 
 def adopt(exported: Any, framework: str) -> Any:

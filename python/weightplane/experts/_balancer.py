@@ -1,13 +1,14 @@
 """The balancer of a running model."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from .. import _native
 from .._errors import UsageError
-from .._memory import _lend
+from .._memory import _device_of, _lend
 from . import _arguments, _placement
 from ._arguments import whole
 from ._group import Ranks
@@ -68,6 +69,7 @@ class Balancer:
         self._native = cast("_native_experts.Balancer", _OneAtATime(native))
         self._experts = experts
         self._framework = _arguments.framework_of(None)
+        self._device: object = "cpu"
         self.rank, self.ranks = self._ranks.rank, self._ranks.size
         self.local_slots = slots // self.ranks
         """Slot `s` is the local slot `s % local_slots` of rank `s // local_slots`."""
@@ -76,7 +78,8 @@ class Balancer:
         """Give the weight `name` of this rank's `slots`, and of the host copy of all `experts`.
 
         Each is a stacked tensor, a list, or a dict by index that holds only some. Tensors may have any
-        strides, and are used in place. All names of a layer move together.
+        strides, and are used in place. All names of a layer move together. Slots may be on one GPU; pin
+        the host copy for those.
         """
         for given, are_slots in ((slots, True), (experts, False)):
             if given is not None:
@@ -85,10 +88,16 @@ class Balancer:
                 self._native.register(
                     whole("layer", layer), name, are_slots, indices, _lent(name, indexed, are_slots)
                 )
-                self._framework = _arguments.framework_of(next(iter(indexed.values()), None))
+                first = next(iter(indexed.values()), None)
+                self._framework = _arguments.framework_of(first)
+                if are_slots and indexed:
+                    self._device = _device_of(first)
 
     def start(self) -> None:
         """Check that the weights are complete and the ranks agree, and fill the slots. All ranks call it."""
+        if self._device != "cpu":
+            # Another stream than that of `register` may have set the slots up.
+            sys.modules["torch"].cuda.current_stream(self._device).synchronize()
         self._native.start(self._ranks.sum_in_place)
 
     def warm_up(self, iterations: int) -> None:
@@ -104,6 +113,7 @@ class Balancer:
     def end(self, number: int | None = None) -> None:
         """End the iteration. All ranks meet here, unless it has neither statistics nor updates."""
         number = max(self.next_iteration - 1, 0) if number is None else whole("the iteration", number)
+        self._use_current_stream()
         self._native.end(number, self._ranks.sum_in_place)
 
     @contextlib.contextmanager
@@ -118,14 +128,23 @@ class Balancer:
     @contextlib.contextmanager
     def layer(self, layer: int) -> Iterator[None]:
         """Wait until the layer's slots are whole, and keep them so. Once for a layer in an iteration."""
+        self._use_current_stream()
         self._native.enter(whole("layer", layer))
         try:
             yield
         finally:
+            self._use_current_stream()
             self._native.leave(layer)
 
     def route(self, layer: int, picks: Any) -> Any:
         """Count `picks`, and give the slot for each, as `Table.route` does. A pass may call it in chunks."""
+        if _device_of(picks) != "cpu":
+            # From torch's allocator, so that a graph can capture the call.
+            routed = picks.new_empty(picks.shape)
+            given = (_arguments.lend("picks", picks.contiguous()), _arguments.lend("slots", routed))
+            self._use_current_stream()
+            self._native.route_into(whole("layer", layer), *given)
+            return routed
         framework, lent = _arguments.framework_of(picks), _arguments.lend("picks", picks)
         return _arguments.adopt(
             self._native.route(whole("layer", layer), lent, _arguments.like(framework)), framework
@@ -143,11 +162,16 @@ class Balancer:
             }
             for layer, named in (weights or {}).items()
         }
+        self._use_current_stream()
         self._native.refresh(None if weights is None else new)
 
     def close(self) -> None:
         """Finish the updates that have begun, stop the thread and let go of the weights."""
         self._native.close()
+
+    def _use_current_stream(self) -> None:
+        if self._device != "cpu":
+            self._native.use_stream(sys.modules["torch"].cuda.current_stream(self._device).cuda_stream)
 
     def __enter__(self) -> Self:
         return self

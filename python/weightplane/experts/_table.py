@@ -3,6 +3,7 @@
 from typing import Any
 
 from .. import _native
+from .._memory import _device_of
 from . import _arguments
 
 
@@ -26,5 +27,6 @@ class Table:
         number gets the number of slots.
         """
         framework, lent = _arguments.framework_of(picks), _arguments.lend("picks", picks)
-        slots = self._native.route(lent, _arguments.whole("rank", rank), _arguments.like(framework))
+        like = _arguments.like(framework, _device_of(picks))
+        slots = self._native.route(lent, _arguments.whole("rank", rank), like)
         return _arguments.adopt(slots, framework)

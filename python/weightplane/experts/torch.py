@@ -80,7 +80,13 @@ def balance(
     own = {}
     for layer, (path, module) in enumerate(found.items()):
         stacked = _stacked(module)
-        weights = host(path) if host else _shared(stacked, experts, group) if balancer.ranks > 1 else stacked
+        weights = (
+            host(path)
+            if host
+            else _shared(stacked, experts, group)
+            if balancer.ranks > 1
+            else _on_host(stacked)
+        )
         if sorted(weights) != sorted(stacked):
             raise MismatchError(f"{path} has the weights {sorted(stacked)}, but host gave {sorted(weights)}")
         own[path] = {
@@ -107,6 +113,10 @@ def _stacked(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
     stacked = {name: tensor.detach() for name, tensor in tensors if tensor.shape[:1] == (experts,)}
     return stacked if any(tensor.ndim > 2 for tensor in stacked.values()) else {}
+
+
+def _on_host(stacked: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: each.cpu().pin_memory() if each.is_cuda else each for name, each in stacked.items()}
 
 
 def _shared(stacked: dict[str, torch.Tensor], experts: int, group: Any) -> Mapping[str, Any]:

@@ -2,6 +2,7 @@
 
 use weightplane_base::{Control, Result};
 use weightplane_delta::{Picked, Rows, StoredRows, Upsert};
+use weightplane_tensor::Tensor;
 
 use crate::manifest::Chain;
 use crate::restore::{check_target, fill_rows};
@@ -39,7 +40,8 @@ impl TableStep {
             };
             let upsert = Upsert::new(rows, len as usize, changed, &removed)?;
             let is_indexed = restore.indexed.iter().any(|indexed| indexed == name);
-            if upsert.rows() <= capacity && !(is_indexed && upsert.changes_keys) {
+            let may_move = !is_indexed && rows.columns.values().chain([&rows.keys]).all(Tensor::is_plain);
+            if upsert.rows() <= capacity && (may_move || !upsert.changes_keys) {
                 return Ok(Self::Update(upsert));
             }
         }

@@ -7,7 +7,7 @@ use weightplane_tensor::{Buffer, Device, Dtype, Tensor};
 use super::request::Request;
 use crate::error::usage;
 use crate::link::NAP;
-use crate::tensors::{packed, stand_in};
+use crate::tensors::{staged, stand_in};
 use crate::{Group, Pending, Values, ValuesMut};
 
 /// A message that has been sent or received.
@@ -124,11 +124,10 @@ impl Group {
         if peer.map(|peer| self.member(peer)).transpose()? == Some(self.rank()) || self.size() == 1 {
             return Err(usage(format!("rank {} cannot send a message to itself", self.rank())));
         }
-        tensor.bytes()?;
         // A message that was sent before a fault can still be received.
         let stand_in = if is_send {
             self.inner.service.health.check_post(self.next_serial(), None)?;
-            tensor.strides().map(|_| packed(&tensor)).transpose()?
+            staged(&tensor)?
         } else {
             stand_in(&tensor)?
         };

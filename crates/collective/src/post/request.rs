@@ -1,11 +1,11 @@
 use std::sync::Arc;
 
 use weightplane_base::Result;
+use weightplane_cuda::write_back;
 use weightplane_tensor::{Dtype, Tensor};
 
 use super::Delivered;
 use crate::pending::Slot;
-use crate::tensors::write_back;
 
 /// What goes ahead of a message.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
@@ -24,14 +24,14 @@ impl Envelope {
     }
 }
 
-/// A send or a receive. Its tensors are on the host.
+/// A send or a receive.
 pub(super) struct Request {
     pub(super) is_send: bool,
     /// `None` to receive from any rank.
     pub(super) peer: Option<usize>,
     pub(super) tag: i64,
     pub(super) tensor: Tensor,
-    /// The packed form of a strided tensor.
+    /// The packed form, on the host, of a tensor that is not plain.
     pub(super) stand_in: Option<Tensor>,
     pub(super) slot: Arc<Slot<Delivered>>,
 }

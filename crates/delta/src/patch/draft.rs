@@ -12,6 +12,7 @@ use weightplane_tensor::{Dtype, Shape, checksum};
 use super::PatchError;
 use super::codec::Coder;
 use super::format::{self, Cell, Entry, Origin, Outline, Record, Surroundings};
+use super::on_gpu::{GpuWorker, JOB_FACTOR, shared_stream};
 use super::shares::Cells;
 use super::spill::{Held, Spill};
 use super::tiles::{self, TileReader};
@@ -74,27 +75,42 @@ impl<'a> Draft<'a> {
         }
 
         let (spill, phase) = (Spill::new(in_memory), control.phase("comparing", catalog.bytes()));
-        let code = |(coder, [old_reader, new_reader], payloads): &mut Worker, job: &&[tiles::Place<'_>]| {
-            let in_old = job
+        let code = |(coder, [old_reader, new_reader], payloads, gpu): &mut Worker,
+                    job: &&[tiles::Place<'_>]| {
+            let on_gpu = gpu.encode([old, new], &bases, job)?;
+            let left = job.iter().zip(&on_gpu).filter(|(_, coded)| coded.is_none());
+            let left: Vec<_> = left.map(|(place, _)| place.clone()).collect();
+            let in_old = left
                 .iter()
                 .filter_map(|(tensor, piece, range)| Some((bases[*tensor]?, *piece, range.clone())));
             let mut olds = old_reader.read(old, &in_old.collect::<Vec<_>>())?.into_iter();
-            let mut coded = Vec::with_capacity(job.len());
+            let (mut news, mut coded) =
+                (new_reader.read(new, &left)?.into_iter(), Vec::with_capacity(job.len()));
             payloads.clear();
-            for (&(tensor, ..), new) in job.iter().zip(new_reader.read(new, job)?) {
-                let (old, start) = (bases[tensor].and_then(|_| olds.next()), payloads.len());
-                // Hashing comes first, since it keeps up with the memory and leaves the tiles in the cache.
-                let hash = |bytes| checksum::of_block(bytes).to_le_bytes();
-                let (base, result) = (old.map(hash), hash(new));
-                let has_changed = coder.encode(catalog.tensors[tensor].dtype, old, new, payloads);
-                let change = has_changed.then(|| (result, (payloads.len() - start) as u32));
-                coded.push(Coded { tensor, record: Record { base, change }, job: 0, offset: start as u64 });
-                phase.advance(new.len() as u64);
+            for (&(tensor, _, ref range), on_gpu) in job.iter().zip(on_gpu) {
+                let start = payloads.len();
+                let record = if let Some((record, payload)) = on_gpu {
+                    payloads.extend(payload);
+                    record
+                } else {
+                    let (old, new) =
+                        (bases[tensor].and_then(|_| olds.next()), news.next().unwrap_or_default());
+                    // Hashing comes first, since it keeps up with the memory and leaves the tiles in the cache.
+                    let hash = |bytes| checksum::of_block(bytes).to_le_bytes();
+                    let (base, result) = (old.map(hash), hash(new));
+                    let has_changed = coder.encode(catalog.tensors[tensor].dtype, old, new, payloads);
+                    Record { base, change: has_changed.then(|| (result, (payloads.len() - start) as u32)) }
+                };
+                coded.push(Coded { tensor, record, job: 0, offset: start as u64 });
+                phase.advance(range.end - range.start);
             }
             Ok((coded, spill.keep(payloads)?))
         };
-        let (jobs, blobs) =
-            (tiles::jobs(&places, |place| place.2.end - place.2.start), || old.blobs().chain(new.blobs()));
+        let cost = |(tensor, _, range): &tiles::Place<'_>| {
+            let stream = bases[*tensor].and_then(|base| shared_stream([old, new], [base, *tensor]));
+            (range.end - range.start).div_ceil(stream.map_or(1, |_| JOB_FACTOR))
+        };
+        let (jobs, blobs) = (tiles::jobs(&places, cost), || old.blobs().chain(new.blobs()));
         let done = tiles::map_jobs(&jobs, tiles::threads(blobs(), control), control, code)?;
         blobs().try_for_each(Blob::check_unchanged)?;
         let (coded, held): (Vec<Vec<_>>, _) = done.into_iter().unzip();
@@ -170,7 +186,7 @@ impl<'a> Draft<'a> {
     }
 }
 
-type Worker = (Coder, [TileReader; 2], Vec<u8>);
+type Worker = (Coder, [TileReader; 2], Vec<u8>, GpuWorker);
 
 /// What `old` has in place of `info`, and where if that is its base.
 fn origin(old: &Catalog, info: &TensorInfo) -> (Origin, Option<usize>) {

@@ -11,6 +11,7 @@ mod format;
 mod in_place;
 mod make;
 mod matching;
+mod on_gpu;
 mod read;
 mod shares;
 mod spill;

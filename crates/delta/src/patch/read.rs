@@ -151,9 +151,12 @@ impl Patch {
         let info = &tensors[tile.tensor];
         let decoded =
             coder.decode(info.dtype, payload, bytes).filter(|_| checksum::of_block(bytes) == tile.result);
-        decoded.ok_or_else(|| {
-            self.damaged(&format!("tile {index}, of tensor {:?}, fails its checksum", info.name))
-        })
+        decoded.ok_or_else(|| self.damaged_tile(index))
+    }
+
+    pub(super) fn damaged_tile(&self, index: usize) -> weightplane_base::Error {
+        let name = &self.catalog.tensors[self.tiles[index].tensor].name;
+        self.damaged(&format!("tile {index}, of tensor {name:?}, fails its checksum"))
     }
 }
 

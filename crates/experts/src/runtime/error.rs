@@ -1,4 +1,5 @@
 use weightplane_base::{ErrorKind, Fault};
+use weightplane_tensor::Device;
 
 use super::Holder;
 
@@ -23,6 +24,8 @@ pub enum BalancerError {
     SharedMemory { layer: usize, name: String, holder: Holder, other: String },
     #[error("layer {layer} has the weights {expected:?}, which are refreshed together, not {found:?}")]
     OtherNames { layer: usize, expected: Vec<String>, found: Vec<String> },
+    #[error("slots are on both {first} and {second}; a balancer stands for one GPU")]
+    TwoDevices { first: Device, second: Device },
     #[error("the ranks disagree on {what}, or not all {ranks} of them took part in the sum")]
     RanksDisagree { what: &'static str, ranks: usize },
     #[error("layer {layer} was still being updated after {seconds} s")]
@@ -44,6 +47,7 @@ impl Fault for BalancerError {
             | NotRegistered { .. }
             | Unlike { .. }
             | OtherNames { .. }
+            | TwoDevices { .. }
             | RanksDisagree { .. } => ErrorKind::Mismatch,
             TimedOut { .. } | NoThread { .. } => ErrorKind::Io,
             UpdateFailed { .. } => ErrorKind::PartialWrite,

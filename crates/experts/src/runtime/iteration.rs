@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use serde::Serialize;
 use weightplane_base::{Control, Result};
+use weightplane_cuda::{CudaError, Routing, Stream};
 use weightplane_formats::json;
 use weightplane_tensor::{Tensor, checksum};
 
 use super::error::{BalancerError, in_range};
 use super::{Balancer, Phase, SumOverRanks, Switches};
+use crate::error::require;
+use crate::routing::check_picks;
 
 pub(super) struct Iteration {
     pub(super) number: u64,
@@ -17,6 +20,8 @@ pub(super) struct Iteration {
     progress: Vec<Progress>,
     /// The layers whose turn it is.
     due: Vec<usize>,
+    /// Those of them that the updater has not been given yet.
+    waiting: Vec<usize>,
     /// This rank's `[layers, experts]`.
     picks: Vec<i64>,
 }
@@ -38,7 +43,8 @@ impl Balancer {
         let due = if switches.updates { self.steering.take_turn(number) } else { Vec::new() };
         let picks = vec![0; if switches.statistics { self.steering.loads.len() } else { 0 }];
         let progress = vec![Progress::Ahead; self.layers.len()];
-        self.phase = Phase::Running(Iteration { number, switches, progress, due, picks });
+        self.phase =
+            Phase::Running(Iteration { number, switches, progress, waiting: due.clone(), due, picks });
         self.next_iteration += 1;
         Ok(())
     }
@@ -56,9 +62,17 @@ impl Balancer {
     /// Waits until the slots of `layer` are whole, and keeps them so until it is left. A layer is
     /// entered at most once in an iteration.
     pub fn enter(&mut self, layer: usize, control: &Control) -> Result<()> {
-        self.iteration("enter", layer, Progress::Ahead)?;
-        self.layer(layer, control)?;
-        self.iteration("enter", layer, Progress::Ahead)?.progress[layer] = Progress::Entered;
+        let is_captured = self.is_captured(layer)?;
+        if !is_captured {
+            self.iteration("enter", layer, Progress::Ahead)?;
+        }
+        let stream = self.gpu.as_ref().map(|gpu| gpu.stream);
+        if let Some((stream, mirror)) = stream.zip(self.layer(layer, control)?.mirror.as_ref()) {
+            stream.follow(&mirror.filled)?;
+        }
+        if !is_captured {
+            self.iteration("enter", layer, Progress::Ahead)?.progress[layer] = Progress::Entered;
+        }
         Ok(())
     }
 
@@ -66,24 +80,82 @@ impl Balancer {
     /// that comes in chunks calls it for each.
     pub fn route(&mut self, layer: usize, picks: &Tensor) -> Result<Tensor> {
         self.iteration("route in", layer, Progress::Entered)?;
-        let offset = if self.options.offset_by_rank { self.options.rank } else { 0 };
+        let offset = self.offset();
         let (slots, counts) = self.table(layer, &Control::default())?.route_and_count(picks, offset)?;
         let sums = &mut self.iteration("route in", layer, Progress::Entered)?.picks;
         sums.iter_mut().skip(layer * counts.len()).zip(counts).for_each(|(sum, count)| *sum += count as i64);
         Ok(slots)
     }
 
+    /// As [`route`](Self::route), into a tensor like `picks`. If both are row-major and on the GPU of the
+    /// slots, it queues one kernel on their stream and does not wait.
+    pub fn route_into(&mut self, layer: usize, picks: &Tensor, routed: &mut Tensor) -> Result<()> {
+        check_picks(picks)?;
+        let (own, other) = (picks.buffer().addresses(), routed.buffer().addresses());
+        let is_apart = own.start.max(other.start) >= own.end.min(other.end) && !routed.overlaps_itself();
+        let is_like = (picks.dtype(), picks.shape()) == (routed.dtype(), routed.shape());
+        require(
+            is_like && is_apart,
+            "the slots' tensor",
+            "like the picks, with memory of its own",
+            routed.dtype(),
+        )?;
+        let gpu = self.gpu.as_ref().and_then(|gpu| gpu.stream.device().gpu());
+        let fits = |tensor: &Tensor| tensor.strides().is_none() && tensor.device().gpu() == gpu;
+        let is_fused = fits(picks) && fits(routed) && own.len() / 4 <= Routing::MAX_PICKS;
+        let Some(stream) = Stream::of(picks.device())?.filter(|_| is_fused) else {
+            return weightplane_cuda::write_back(&self.route(layer, picks)?, routed);
+        };
+        if !self.is_captured(layer)? {
+            self.iteration("route in", layer, Progress::Entered)?;
+        }
+        let offset = self.offset() as u64;
+        let Some(mirror) = &self.layer(layer, &Control::default())?.mirror else { return Ok(()) };
+        // SAFETY: the tensors were just checked, and last until their stream is done with them. The table
+        // is freed only once the GPU is idle.
+        unsafe { Routing { offset, ..mirror.routing }.queue(stream, picks, routed) }
+    }
+
     /// Says that this iteration is done with the slots of `layer`.
     pub fn leave(&mut self, layer: usize) -> Result<()> {
-        let iteration = self.iteration("leave", layer, Progress::Entered)?;
-        iteration.progress[layer] = Progress::Left;
-        if let (true, Some(updater)) = (iteration.due.contains(&layer), &self.updater) {
-            updater.update(&mut self.layers[layer], self.steering.request(layer));
+        if self.is_captured(layer)? {
+            return self.release(layer);
+        }
+        self.iteration("leave", layer, Progress::Entered)?;
+        self.release(layer)?;
+        self.iteration("leave", layer, Progress::Entered)?.progress[layer] = Progress::Left;
+        if self.gpu.as_ref().is_none_or(|gpu| !gpu.captured.contains(&layer)) {
+            self.update(layer);
         }
         Ok(())
     }
 
-    /// Ends the iteration. If it has statistics or updates, all ranks meet in one call of `sum`.
+    /// Gives `layer`, which the pass has, to the updater if its turn is still to come.
+    fn update(&mut self, layer: usize) {
+        if let (Phase::Running(iteration), Some(updater)) = (&mut self.phase, &self.updater)
+            && let Some(place) = iteration.waiting.iter().position(|&each| each == layer)
+        {
+            iteration.waiting.remove(place);
+            updater.update(&mut self.layers[layer], self.steering.request(layer));
+        }
+    }
+
+    /// Whether a graph is capturing this call, which is then noted. It is part of no iteration.
+    fn is_captured(&mut self, layer: usize) -> Result<bool> {
+        in_range("layer", layer, self.layers.len())?;
+        let is_started = matches!(self.phase, Phase::Between | Phase::Running(_));
+        let Some(gpu) = self.gpu.as_mut().filter(|_| is_started) else { return Ok(false) };
+        let is_capturing = gpu.stream.is_capturing()?;
+        gpu.captured.extend(is_capturing.then_some(layer));
+        Ok(is_capturing)
+    }
+
+    fn offset(&self) -> usize {
+        if self.options.offset_by_rank { self.options.rank } else { 0 }
+    }
+
+    /// Ends the iteration. If it has statistics or updates, all ranks meet in one call of `sum`. With
+    /// statistics, it waits for a GPU to finish the pass.
     pub fn end(&mut self, number: u64, sum: SumOverRanks<'_>, control: &Control) -> Result<()> {
         let action = format_args!("end iteration {number}");
         let iteration = match &self.phase {
@@ -94,11 +166,17 @@ impl Balancer {
             let state = format!("layer {layer} has not been left");
             return Err(BalancerError::OutOfTurn { action: action.to_string(), state }.into());
         }
+        if self.gpu.as_ref().map_or(Ok(false), |gpu| gpu.stream.is_capturing())? {
+            return Err(CudaError::Capturing.into());
+        }
         // A layer that did not run here may have run on another rank, so it takes its turn all the same.
-        let skipped = iteration.due.iter().filter(|&&layer| iteration.progress[layer] == Progress::Ahead);
-        for layer in skipped.copied().collect::<Vec<_>>() {
-            self.enter(layer, control)?;
-            self.leave(layer)?;
+        for layer in iteration.waiting.clone() {
+            self.layer(layer, control)?;
+            self.update(layer);
+        }
+        // A replay waits only for the copies that are queued before it is launched.
+        for layer in self.gpu.as_ref().map(|gpu| gpu.captured.clone()).unwrap_or_default() {
+            self.layer(layer, control)?;
         }
         // Ranks whose sum has failed may have different loads, so they must not go on.
         let Phase::Running(Iteration { switches, due, mut picks, .. }) =
@@ -106,6 +184,7 @@ impl Balancer {
         else {
             return Ok(());
         };
+        self.gpu.as_mut().map_or(Ok(()), |gpu| gpu.take_totals(&mut picks))?;
         if switches.statistics || !due.is_empty() {
             // The sum has the same length on a rank that disagrees.
             picks.resize(self.steering.loads.len(), 0);

@@ -1,6 +1,7 @@
 //! The balancer of a running model: setting it up, and what it tells between iterations.
 
 mod error;
+mod gpu;
 mod iteration;
 mod options;
 mod overlap;
@@ -12,17 +13,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use weightplane_base::{Control, Result, cores};
-use weightplane_tensor::Tensor;
+use weightplane_cuda::Stream;
+use weightplane_tensor::{Device, StreamId, Tensor};
 
 pub use self::error::BalancerError;
 use self::error::in_range;
+use self::gpu::Gpu;
 use self::iteration::Iteration;
 pub use self::options::{BalancerOptions, SumOverRanks, Switches};
 pub use self::steering::Policy;
 pub(crate) use self::steering::Steering;
 use self::updater::{Layer, Owner, Updater};
 pub use self::weights::Holder;
-use self::weights::{Weights, check_apart};
+use self::weights::{Weights, check_apart, device_of};
 use crate::error::require;
 use crate::{Imbalance, Loads, Placement, Table};
 
@@ -35,10 +38,15 @@ use crate::{Imbalance, Loads, Placement, Table};
 /// A layer whose turn it is gets replanned and rewritten in the background from when it is left, and
 /// its next `enter` waits for that. Every rank plans from the same sums, so all switch to the same
 /// table in the same iteration.
+///
+/// With slots on a GPU, `enter` and `leave` order the pass's [stream](Self::use_stream) and the copies on
+/// the device. A CUDA graph may capture them and [`route_into`](Self::route_into); an iteration is then
+/// `begin`, a replay, and `end`. The balancer must outlive the graph's replays.
 pub struct Balancer {
     /// It is dropped first, so that the weights outlive the thread that copies them.
     updater: Option<Updater>,
     layers: Vec<Owner>,
+    gpu: Option<Gpu>,
     options: BalancerOptions,
     steering: Steering,
     phase: Phase,
@@ -68,6 +76,7 @@ impl Balancer {
         let layer = |(layer, row): (usize, &[i32])| {
             let weights = Weights::new(layer, cluster.per_gpu(), experts);
             Owner::Pass(Box::new(Layer {
+                mirror: None,
                 row: row.into(),
                 table: Table::of(row, experts),
                 weights,
@@ -77,7 +86,7 @@ impl Balancer {
         let layers = placement.rows().enumerate().map(layer).collect();
         options.initial = Some(placement);
         let (phase, refreshed) = (Phase::Registering, BTreeSet::new());
-        Ok(Self { updater: None, layers, options, steering, phase, next_iteration: 0, refreshed })
+        Ok(Self { updater: None, layers, gpu: None, options, steering, phase, next_iteration: 0, refreshed })
     }
 
     /// Gives the weight `name` of one slot or expert. It may have any strides. All names of a layer
@@ -93,8 +102,10 @@ impl Balancer {
         let is_static = self.options.policy.updates_per_iteration == 0;
         let checked = self.settled(&Control::default()).and_then(|layers| {
             layers.iter().try_for_each(|layer| layer.weights.check(is_static))?;
-            check_apart(layers.iter().flat_map(|layer| layer.weights.places()))
+            let places = || layers.iter().flat_map(|layer| layer.weights.places());
+            check_apart(places()).and_then(|()| device_of(places()))
         });
+        let checked = checked.and_then(|device| self.mirror_on(device));
         // A rank that fails still takes part, so that the others fail too and do not wait for it.
         let rows: Vec<_> = self.options.initial.iter().flat_map(Placement::rows).collect();
         let what = "their settings, the initial placement or whether their weights are complete";
@@ -105,6 +116,16 @@ impl Balancer {
             self.updater = Some(Updater::start(self.options.rank, self.copy_threads())?);
         }
         self.phase = Phase::Between;
+        Ok(())
+    }
+
+    /// Says which stream the pass is on from now on. At first it is that of the slots.
+    pub fn use_stream(&mut self, stream: StreamId) -> Result<()> {
+        if let Some(gpu) = &mut self.gpu
+            && let Device::Cuda { index, .. } = gpu.stream.device()
+        {
+            gpu.stream = Stream::of(Device::Cuda { index, stream })?.unwrap_or(gpu.stream);
+        }
         Ok(())
     }
 
@@ -130,7 +151,9 @@ impl Balancer {
         }
         check_apart(layers.iter().flat_map(|layer| layer.weights.places()).chain(places))?;
         for (layer, named) in new {
-            self.layer(layer, &control)?.weights.replace(named);
+            let own = self.layer(layer, &control)?;
+            own.settle()?;
+            own.weights.replace(named);
             self.refreshed.insert(layer);
             self.fill(layer..layer + 1)?;
         }
@@ -141,7 +164,10 @@ impl Balancer {
     pub fn close(&mut self) {
         (self.updater, self.phase) = (None, Phase::Closed);
         for (index, owner) in self.layers.iter_mut().enumerate() {
-            if let Ok(layer) = owner.wait(index, Duration::ZERO, &Control::default()) {
+            // The mirror stays, as a graph may still refer to it.
+            if let Ok(layer) = owner.wait(index, Duration::ZERO, &Control::default())
+                && layer.settle().is_ok()
+            {
                 layer.weights = Weights::new(index, 0, 0);
             }
         }
@@ -170,7 +196,9 @@ impl Balancer {
     /// The weight `name` of one of this rank's slots, for a caller that has kept no pointer to it. It
     /// waits for the layer's update.
     pub fn slot(&mut self, layer: usize, name: &str, slot: usize, control: &Control) -> Result<&Tensor> {
-        self.layer(layer, control)?.weights.slot(name, slot)
+        let layer = self.layer(layer, control)?;
+        layer.settle()?;
+        layer.weights.slot(name, slot)
     }
 
     /// What the slots of all ranks hold. It waits for all updates.
@@ -211,7 +239,29 @@ impl Balancer {
 
     fn fill(&mut self, mut layers: std::ops::Range<usize>) -> Result<()> {
         let (rank, threads) = (self.options.rank, self.copy_threads());
-        layers.try_for_each(|layer| self.layer(layer, &Control::default())?.fill(rank, threads))
+        layers.try_for_each(|layer| {
+            self.release(layer)?;
+            self.layer(layer, &Control::default())?.fill(rank, threads)
+        })
+    }
+
+    fn mirror_on(&mut self, device: Device) -> Result<()> {
+        self.gpu = Gpu::new(device, self.layers.len(), self.options.experts)?;
+        for index in 0..self.layers.len() {
+            let mirror =
+                self.gpu.as_ref().map(|gpu| gpu.mirror(index, self.options.cluster.slots)).transpose()?;
+            self.layer(index, &Control::default())?.mirror = mirror;
+        }
+        Ok(())
+    }
+
+    /// Lets copies into the slots of `layer` start once a GPU has done what the pass has queued so far.
+    fn release(&mut self, layer: usize) -> Result<()> {
+        let Some(stream) = self.gpu.as_ref().map(|gpu| gpu.stream) else { return Ok(()) };
+        self.layer(layer, &Control::default())?
+            .mirror
+            .as_ref()
+            .map_or(Ok(()), |mirror| stream.record(&mirror.left))
     }
 
     fn timeout(&self) -> Duration {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use weightplane_base::{Control, Result};
 
 use super::error::BalancerError;
+use super::gpu::Mirror;
 use super::steering::Request;
 use super::weights::Weights;
 use crate::Table;
@@ -15,6 +16,8 @@ use crate::Table;
 const STOP_CHECK: Duration = Duration::from_millis(50);
 
 pub(super) struct Layer {
+    /// For slots on a GPU. It is dropped first, so that the weights outlive the copies from them.
+    pub(super) mirror: Option<Mirror>,
     /// The expert in each slot of every rank.
     pub(super) row: Vec<i32>,
     pub(super) table: Table,
@@ -116,19 +119,35 @@ impl Drop for Updater {
 impl Layer {
     fn update(&mut self, request: Request, rank: usize, threads: usize) -> Result<()> {
         let (plan, slots) = (request.plan(&self.row)?, self.weights.slots());
-        let own = plan.moves.iter().filter(|each| each.gpu == rank);
-        self.copied.1 +=
-            self.weights.fill(own.map(|each| (each.slot % slots, each.expert as i32)), threads)?;
-        self.copied.0 += plan.moves.len() as u64;
+        if plan.moves.is_empty() {
+            return Ok(());
+        }
         plan.moves.iter().for_each(|each| self.row[each.slot] = each.expert as i32);
         self.table = Table::of(&self.row, self.table.counts().len());
+        let own = plan.moves.iter().filter(|each| each.gpu == rank);
+        self.copied.1 += self.write(own.map(|each| each.slot % slots), rank, threads)?;
+        self.copied.0 += plan.moves.len() as u64;
         Ok(())
     }
 
-    /// Writes all of this rank's slots.
+    /// Writes all of this rank's slots, and waits for that.
     pub(super) fn fill(&mut self, rank: usize, threads: usize) -> Result<()> {
-        let slots = self.weights.slots();
-        self.weights.fill(self.row[rank * slots..][..slots].iter().copied().enumerate(), threads).map(drop)
+        let written = self.write(0..self.weights.slots(), rank, threads);
+        written.and(self.settle())
+    }
+
+    /// Waits for copies that are queued on a GPU.
+    pub(super) fn settle(&self) -> Result<()> {
+        self.mirror.as_ref().map_or(Ok(()), Mirror::settle)
+    }
+
+    /// Makes some of this rank's `slots` hold what the row says, and returns the bytes copied.
+    fn write(&mut self, slots: impl Iterator<Item = usize>, rank: usize, threads: usize) -> Result<u64> {
+        let own = &self.row[rank * self.weights.slots()..];
+        let stream = self.mirror.as_ref().map(Mirror::writer).transpose()?;
+        let bytes = self.weights.fill(slots.map(|slot| (slot, own[slot])), threads, stream)?;
+        self.mirror.as_mut().map_or(Ok(()), |mirror| mirror.publish(&self.table))?;
+        Ok(bytes)
     }
 }
 

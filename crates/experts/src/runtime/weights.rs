@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use weightplane_base::{Control, Result, for_each_parallel};
-use weightplane_tensor::{Shape, Step, StridedCopy, Tensor, packed_strides};
+use weightplane_cuda::Stream;
+use weightplane_tensor::{Device, Shape, Step, StridedCopy, Tensor, packed_strides};
 
 use super::error::{BalancerError, in_range};
 use crate::EMPTY;
@@ -72,8 +73,9 @@ impl Weights {
             Holder::Slot(slot) => in_range("local slot", slot, self.slots)?,
             Holder::Expert(expert) => in_range("expert", expert, self.experts)?,
         }
-        // All is in host memory, so that no copy can fail.
-        tensor.bytes()?;
+        if matches!(holder, Holder::Expert(_)) {
+            tensor.bytes()?;
+        }
         let unset = |count: usize| (0..count).map(|_| None).collect();
         let weight = (self.named.entry(name.into()))
             .or_insert_with(|| Weight { slots: unset(self.slots), experts: unset(self.experts) });
@@ -148,11 +150,12 @@ impl Weights {
     }
 
     /// Copies every weight of each `(slot, expert)`, and returns the number of bytes. This is the only
-    /// place that writes a slot.
+    /// place that writes a slot. For slots on a GPU, the copies are queued on `stream`.
     pub(super) fn fill(
         &mut self,
         arrivals: impl Iterator<Item = (usize, i32)>,
         threads: usize,
+        stream: Option<Stream>,
     ) -> Result<u64> {
         let mut copies = Vec::new();
         for (slot, expert) in arrivals.filter(|&(_, expert)| expert != EMPTY) {
@@ -164,14 +167,16 @@ impl Weights {
         let threads = threads.min(bytes.div_ceil(BYTES_PER_THREAD) as usize);
         // Nothing may stop this halfway, so it gets a control of its own.
         for_each_parallel(copies.into_iter(), threads, &Control::default(), |(), (from, to)| {
-            let (source, target) = (from.bytes()?, to.buffer());
-            if let Some(copy) = between(from, to) {
-                // SAFETY: the slot is in host memory that its buffer spans, and `check_apart` has shown
-                // that it overlaps no host weight and no other slot. `&mut self` keeps the layer from
-                // being run.
-                unsafe { copy.apply_shared(source, target.as_ptr(), target.addresses().len()) }
+            let Some(copy) = between(from, to) else { return Ok(()) };
+            // SAFETY: `check_apart` has shown that the slot overlaps no host weight and no other slot.
+            // `&mut self` keeps the layer from being run. On a GPU its events do, and the weights are let
+            // go of only once its mirror has settled.
+            unsafe {
+                match stream {
+                    Some(stream) => weightplane_cuda::queue_write(stream, from.bytes()?, &copy, to.buffer()),
+                    None => weightplane_cuda::write(from.bytes()?, &copy, to.buffer()),
+                }
             }
-            Ok(())
         })?;
         Ok(bytes)
     }
@@ -193,6 +198,17 @@ fn between(from: &Tensor, to: &Tensor) -> Option<StridedCopy> {
     let axes = from.shape().iter().zip(strides(from)).zip(strides(to));
     let axes: Vec<_> = axes.map(|((&count, from), to)| Step { count, from, to }).collect();
     StridedCopy::of_elements(from.dtype().bits(), 0, 0, &axes)
+}
+
+/// The one device that the slots among `places` are on.
+pub(super) fn device_of<'a>(places: impl Iterator<Item = Place<'a>>) -> Result<Device> {
+    let slots = places.filter(|place| matches!(place.holder, Holder::Slot(_)));
+    let mut devices = slots.map(|place| place.tensor.device());
+    let first = devices.next().unwrap_or_default();
+    match devices.find(|device| device.gpu() != first.gpu()) {
+        Some(second) => Err(BalancerError::TwoDevices { first, second }.into()),
+        None => Ok(first),
+    }
 }
 
 /// Fails if a slot shares memory with itself, another slot or a host weight.

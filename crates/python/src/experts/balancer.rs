@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyDict};
 use weightplane::experts::{self, BalancerOptions, Holder, Switches};
-use weightplane::{Control, Result};
+use weightplane::{Control, Result, StreamId};
 
 use super::arrays::{self, GivenPlacement, Lent, lift};
 use crate::callback::attached;
@@ -141,6 +141,15 @@ impl Balancer {
     ) -> PyResult<Object<'py>> {
         let slots = self.run(py, |inner| inner.route(layer, &picks.0))?;
         arrays::export(py, Ok(slots), like)
+    }
+
+    fn route_into(&mut self, py: Python<'_>, layer: usize, picks: Lent, mut routed: Lent) -> PyResult<()> {
+        self.run(py, |inner| inner.route_into(layer, &picks.0, &mut routed.0))
+    }
+
+    fn use_stream(&mut self, py: Python<'_>, handle: usize) -> PyResult<()> {
+        // SAFETY: it is torch's current stream on the GPU of the slots, and torch never destroys one.
+        lift(py, self.inner().use_stream(unsafe { StreamId::new(handle) }))
     }
 
     fn leave(&mut self, py: Python<'_>, layer: usize) -> PyResult<()> {

@@ -26,6 +26,11 @@ impl Element {
         Self { width, shift, mask: (1 << exponent_bits) - 1 }
     }
 
+    /// The shift and the mask that take the exponent from a whole element.
+    pub(super) fn exponent_field(self) -> (u32, u32) {
+        ((8 * self.width as u32).saturating_sub(16) + self.shift, self.mask.into())
+    }
+
     /// Zero for what is no float.
     #[inline(always)]
     pub(super) fn exponent<const N: usize>(self, element: [u8; N]) -> u16 {

@@ -12,6 +12,7 @@ use multiversion::target::target_cfg_f;
 use weightplane_tensor::{Dtype, checksum};
 
 use self::element::Element;
+pub(super) use self::listed::{describe, top_of};
 use self::simd::Simd;
 use self::sparse::Sparse;
 
@@ -47,6 +48,9 @@ macro_rules! by_width {
         }
     };
 }
+
+// After the macro, which it uses.
+mod listed;
 
 /// Compiles `$kernel` for each kind of CPU, as a function that picks among them at run time.
 macro_rules! dispatched {
@@ -107,6 +111,11 @@ fn checksum_of(body: &[u8]) -> [u8; CHECKSUM_BYTES] {
     (checksum::of_block(body) as u32).to_le_bytes()
 }
 
+/// A payload without its checksum, if that holds.
+fn body_of(payload: &[u8]) -> Option<&[u8]> {
+    payload.split_last_chunk().filter(|(body, sum)| checksum_of(body) == **sum).map(|(body, _)| body)
+}
+
 impl Coder {
     /// Appends the payload that leads from `old`, if there is one, to `new`. False if they are equal.
     pub(crate) fn encode(&mut self, dtype: Dtype, old: Option<&[u8]>, new: &[u8], out: &mut Vec<u8>) -> bool {
@@ -123,8 +132,7 @@ impl Coder {
     /// Turns `tile` from its base into its result, and says whether only a few elements changed.
     /// `None` if the payload is damaged.
     pub(crate) fn decode(&mut self, dtype: Dtype, payload: &[u8], tile: &mut [u8]) -> Option<bool> {
-        let element = Element::of(dtype);
-        let (body, _) = payload.split_last_chunk().filter(|(body, sum)| checksum_of(body) == **sum)?;
+        let (element, body) = (Element::of(dtype), body_of(payload)?);
         by_width!(element.width, decode(self, element, body, tile))?;
         Some(body[0] == SPARSE)
     }

@@ -17,8 +17,10 @@ pub(super) struct Sparse {
     /// The elements that changed.
     pub(super) positions: Vec<u32>,
     /// By class, the rank of each of them, and its step less one.
-    changes: [Vec<(u32, u64)>; CLASSES],
+    pub(super) changes: Changes,
 }
+
+type Changes = [Vec<(u32, u64)>; CLASSES];
 
 /// The order of Rice's code that suits `count` changes among `size` elements.
 #[inline(always)]
@@ -98,20 +100,7 @@ impl Sparse {
             let class = usize::from(class_of(element.exponent(old), top));
             self.changes[class].push((self.classes.rank(class, position), step(old, new) - 1));
         }
-
-        // A gap takes at most 38 bits beside its share of the zeros, and a step at most 128.
-        out.resize(out.len().max(21 * count + old.len() / 8 + 256), 0);
-        let mut writer = Writer::new(out);
-        writer.put(top.into(), TOP_BITS);
-        for changes in &self.changes[1..] {
-            writer.put((!changes.is_empty()).into(), 1);
-        }
-        for (changes, &size) in self.changes.iter().zip(&self.classes.sizes) {
-            if !changes.is_empty() {
-                encode_class(&mut writer, changes, size);
-            }
-        }
-        writer.finish()
+        write(top, &self.changes, &self.classes.sizes, out)
     }
 
     /// Changes `tile`, and notes the positions. `None` if `coded` makes no sense for it.
@@ -123,35 +112,95 @@ impl Sparse {
         coded: &[u8],
         tile: &mut [[u8; N]],
     ) -> Option<()> {
-        let mut reader = Reader::new(coded);
-        self.classes.sort(simd, element, tile, reader.take(TOP_BITS) as u16);
-        let present = reader.take(CLASSES as u32 - 1) << 1;
-        self.positions.clear();
-        for class in (1..CLASSES).filter(|class| present >> class & 1 == 1) {
-            let size = u64::from(self.classes.sizes[class]);
-            let count = Some(reader.elias(COUNT_ORDER)).filter(|&less_one| less_one < size)? + 1;
-            let (in_runs, order) = (reader.take(1) == 1, gap_order(count, size));
-            let step_order = Some(reader.elias(0)).filter(|&order| order < 64)? as u32;
-
-            let start = self.positions.len();
-            self.positions.resize(start + count as usize, 0);
-            let (positions, mut next) = (&mut self.positions[start..], 0u64);
-            for rank in positions.iter_mut() {
-                next = next.saturating_add(if in_runs { reader.elias(0) } else { reader.rice(order) });
-                *rank = next as u32;
-                next = next.saturating_add(1);
-            }
-            if next > size {
-                return None;
-            }
-            self.classes.locate(simd, class, positions);
-            for &position in &*positions {
-                let less_one = if step_order == 0 { reader.take(1) } else { reader.elias(step_order) };
-                advance(&mut tile[position as usize], less_one.wrapping_add(1));
-            }
-        }
-        reader.finish()
+        self.classes.sort(simd, element, tile, top_of(coded));
+        let classes = &self.classes;
+        read(
+            coded,
+            &classes.sizes,
+            &mut self.positions,
+            #[inline(always)]
+            |class, positions, steps| {
+                classes.locate(simd, class, positions);
+                for &position in &*positions {
+                    advance(&mut tile[position as usize], steps.next());
+                }
+            },
+        )
     }
+}
+
+/// Codes `changes` among classes of these `sizes`, and returns their size in `out`.
+#[inline(always)]
+pub(super) fn write(top: u16, changes: &Changes, sizes: &[u32; CLASSES], out: &mut Vec<u8>) -> usize {
+    let (count, elements) = (changes.iter().map(Vec::len).sum::<usize>(), sizes.iter().sum::<u32>() as usize);
+    // A gap takes at most 38 bits beside its share of the zeros, and a step at most 128.
+    out.resize(out.len().max(21 * count + elements / 8 + 256), 0);
+    let mut writer = Writer::new(out);
+    writer.put(top.into(), TOP_BITS);
+    for changes in &changes[1..] {
+        writer.put((!changes.is_empty()).into(), 1);
+    }
+    for (changes, &size) in changes.iter().zip(sizes) {
+        if !changes.is_empty() {
+            encode_class(&mut writer, changes, size);
+        }
+    }
+    writer.finish()
+}
+
+/// The highest exponent that changed, which the classes follow from.
+#[inline(always)]
+pub(super) fn top_of(coded: &[u8]) -> u16 {
+    Reader::new(coded).take(TOP_BITS) as u16
+}
+
+/// The steps of one class.
+pub(super) struct Steps<'a, 'b> {
+    reader: &'b mut Reader<'a>,
+    order: u32,
+}
+
+impl Steps<'_, '_> {
+    #[inline(always)]
+    pub(super) fn next(&mut self) -> u64 {
+        let less_one = if self.order == 0 { self.reader.take(1) } else { self.reader.elias(self.order) };
+        less_one.wrapping_add(1)
+    }
+}
+
+/// Undoes [`write`]. `visit` gets each class that changed and its ranks, which are kept in `all`, and must
+/// take a step for each. `None` if `coded` makes no sense for classes of these `sizes`.
+#[inline(always)]
+pub(super) fn read(
+    coded: &[u8],
+    sizes: &[u32; CLASSES],
+    all: &mut Vec<u32>,
+    mut visit: impl FnMut(usize, &mut [u32], &mut Steps<'_, '_>),
+) -> Option<()> {
+    let mut reader = Reader::new(coded);
+    reader.take(TOP_BITS);
+    let present = reader.take(CLASSES as u32 - 1) << 1;
+    all.clear();
+    for class in (1..CLASSES).filter(|class| present >> class & 1 == 1) {
+        let size = u64::from(sizes[class]);
+        let count = Some(reader.elias(COUNT_ORDER)).filter(|&less_one| less_one < size)? + 1;
+        let (in_runs, order) = (reader.take(1) == 1, gap_order(count, size));
+        let step_order = Some(reader.elias(0)).filter(|&order| order < 64)? as u32;
+
+        let start = all.len();
+        all.resize(start + count as usize, 0);
+        let (ranks, mut next) = (&mut all[start..], 0u64);
+        for rank in ranks.iter_mut() {
+            next = next.saturating_add(if in_runs { reader.elias(0) } else { reader.rice(order) });
+            *rank = next as u32;
+            next = next.saturating_add(1);
+        }
+        if next > size {
+            return None;
+        }
+        visit(class, ranks, &mut Steps { reader: &mut reader, order: step_order });
+    }
+    reader.finish()
 }
 
 #[inline(always)]
