@@ -162,9 +162,11 @@ impl Worker {
             let bytes = if is_tile { &mut *memory } else { work.gather(memory, &mut self.tile) };
             let tiles = tiles_of(std::slice::from_ref(work));
             let dtype = tiles[0].0.tensors()[tiles[0].0.tiles[tiles[0].1].tensor].dtype;
-            match edits {
-                Some(edits) => edits.iter().for_each(|edits| edits.write(dtype, bytes)),
-                None => {
+            match (edits, tiles.iter().map(|(patch, tile)| patch.lent(*tile)).collect::<Option<Vec<_>>>()) {
+                (Some(edits), _) => edits.iter().for_each(|edits| edits.write(dtype, bytes)),
+                // The very bytes that the check has decoded, on the same base.
+                (None, Some(payloads)) => payloads.iter().for_each(|it| self.coder.redo(dtype, it, bytes)),
+                (None, None) => {
                     let (payloads, hash) = (fetch(&tiles, &mut self.payloads)?, checksum::of_block(bytes));
                     work.advance(&payloads, bytes, hash, &mut self.coder)?;
                 }

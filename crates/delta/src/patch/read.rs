@@ -16,6 +16,8 @@ use super::tiles::{self, TILE_BYTES};
 /// A patch, of which only the header has been read. Payloads are fetched as they are needed.
 pub struct Patch {
     pub(super) blob: Arc<dyn Blob>,
+    /// The same, if it is in memory. Its payloads are then not copied, and cannot change once checked.
+    memory: Option<Arc<dyn AsRef<[u8]> + Send + Sync>>,
     /// The listed tensors of the result.
     pub(super) catalog: Catalog,
     pub(super) origins: Vec<Origin>,
@@ -44,15 +46,23 @@ impl Tile {
 impl Patch {
     /// The patch in `bytes`.
     pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
-        Self::open(Arc::new(InMemory(bytes)))
+        let memory = Arc::new(bytes);
+        Ok(Self { memory: Some(memory.clone()), ..Self::open(Arc::new(InMemory(memory)))? })
     }
 
     /// The patch in the file `blob`.
     pub fn open(blob: Arc<dyn Blob>) -> Result<Self> {
         let (Outline { tensors, cells, surroundings }, records, start) = format::read_header(&*blob)?;
         let catalog = Catalog { name: blob.name().into(), ..Catalog::default() };
-        let mut patch =
-            Self { blob, catalog, origins: Vec::new(), cells: Vec::new(), tiles: Vec::new(), surroundings };
+        let mut patch = Self {
+            blob,
+            memory: None,
+            catalog,
+            origins: Vec::new(),
+            cells: Vec::new(),
+            tiles: Vec::new(),
+            surroundings,
+        };
         let end = patch.list(tensors).and_then(|()| patch.lay_out(cells, records, start));
         match end.ok_or_else(|| patch.damaged("its header describes tensors or tiles that cannot exist"))? {
             end if end == patch.blob.size() => Ok(patch),
@@ -154,6 +164,12 @@ impl Patch {
         decoded.ok_or_else(|| self.damaged_tile(index))
     }
 
+    /// The payload of the tile at `index`, if the patch is in memory.
+    pub(super) fn lent(&self, index: usize) -> Option<&[u8]> {
+        let payload = &self.tiles[index].payload;
+        Some(&self.memory.as_deref()?.as_ref()[payload.start as usize..payload.end as usize])
+    }
+
     pub(super) fn damaged_tile(&self, index: usize) -> weightplane_base::Error {
         let name = &self.catalog.tensors[self.tiles[index].tensor].name;
         self.damaged(&format!("tile {index}, of tensor {name:?}, fails its checksum"))
@@ -161,7 +177,10 @@ impl Patch {
 }
 
 /// The payloads of `tiles`, read into `buffer`. Neighbours share a request, and nothing else is read.
-pub(super) fn fetch<'a>(tiles: &[(&Patch, usize)], buffer: &'a mut Vec<u8>) -> Result<Vec<&'a [u8]>> {
+pub(super) fn fetch<'a>(tiles: &[(&'a Patch, usize)], buffer: &'a mut Vec<u8>) -> Result<Vec<&'a [u8]>> {
+    if let Some(lent) = tiles.iter().map(|(patch, tile)| patch.lent(*tile)).collect() {
+        return Ok(lent);
+    }
     let place = |position: &usize| {
         let (patch, tile) = tiles[*position];
         (std::ptr::from_ref(patch), patch.tiles[tile].payload.start, patch.tiles[tile].payload.end)
@@ -183,15 +202,15 @@ pub(super) fn fetch<'a>(tiles: &[(&Patch, usize)], buffer: &'a mut Vec<u8>) -> R
     Ok(ranges.into_iter().map(|range| &buffer[range]).collect())
 }
 
-struct InMemory<T>(T);
+struct InMemory(Arc<dyn AsRef<[u8]> + Send + Sync>);
 
-impl<T: AsRef<[u8]> + Send + Sync> Blob for InMemory<T> {
+impl Blob for InMemory {
     fn name(&self) -> &str {
         "the patch"
     }
 
     fn size(&self) -> u64 {
-        self.0.as_ref().len() as u64
+        (*self.0).as_ref().len() as u64
     }
 
     fn access(&self) -> Access {
@@ -199,7 +218,7 @@ impl<T: AsRef<[u8]> + Send + Sync> Blob for InMemory<T> {
     }
 
     fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        out.copy_from_slice(&self.0.as_ref()[offset as usize..][..out.len()]);
+        out.copy_from_slice(&(*self.0).as_ref()[offset as usize..][..out.len()]);
         Ok(())
     }
 }

@@ -11,6 +11,7 @@ use multiversion::multiversion;
 use multiversion::target::target_cfg_f;
 use weightplane_tensor::{Dtype, checksum};
 
+pub(super) use self::edits::Edits;
 use self::element::Element;
 pub(super) use self::listed::{describe, top_of};
 use self::simd::Simd;
@@ -30,13 +31,6 @@ pub(crate) struct Coder {
     coded: Vec<u8>,
 }
 
-/// Some elements of a tile, with their new values.
-#[derive(Default)]
-pub(crate) struct Edits {
-    positions: Vec<u32>,
-    values: Vec<u8>,
-}
-
 /// Calls a function that is generic over the width of an element.
 macro_rules! by_width {
     ($width:expr, $function:ident($($argument:expr),*)) => {
@@ -49,7 +43,8 @@ macro_rules! by_width {
     };
 }
 
-// After the macro, which it uses.
+// After the macro, which they use.
+mod edits;
 mod listed;
 
 /// Compiles `$kernel` for each kind of CPU, as a function that picks among them at run time.
@@ -137,31 +132,15 @@ impl Coder {
         Some(body[0] == SPARSE)
     }
 
+    /// Repeats a [`decode`](Self::decode) that has succeeded. An empty payload changes nothing.
+    pub(crate) fn redo(&mut self, dtype: Dtype, payload: &[u8], tile: &mut [u8]) {
+        let (element, body) = (Element::of(dtype), &payload[..payload.len().saturating_sub(CHECKSUM_BYTES)]);
+        by_width!(element.width, decode(self, element, body, tile));
+    }
+
     /// The few elements of `tile` that the last [`decode`](Self::decode) changed.
     pub(crate) fn edits(&self, dtype: Dtype, tile: &[u8]) -> Edits {
-        fn gather<const N: usize>(positions: &[u32], tile: &[u8]) -> Vec<u8> {
-            let elements = tile.as_chunks::<N>().0;
-            positions.iter().map(|&at| elements[at as usize]).collect::<Vec<_>>().into_flattened()
-        }
-        let positions = self.sparse.positions.clone();
-        Edits { values: by_width!(Element::of(dtype).width, gather(&positions, tile)), positions }
-    }
-}
-
-impl Edits {
-    /// The memory that they take.
-    pub(crate) fn bytes(&self) -> usize {
-        size_of_val(&self.positions[..]) + self.values.len()
-    }
-
-    pub(crate) fn write(&self, dtype: Dtype, tile: &mut [u8]) {
-        fn scatter<const N: usize>(edits: &Edits, tile: &mut [u8]) {
-            let elements = tile.as_chunks_mut::<N>().0;
-            for (&at, value) in edits.positions.iter().zip(edits.values.as_chunks().0) {
-                elements[at as usize] = *value;
-            }
-        }
-        by_width!(Element::of(dtype).width, scatter(self, tile));
+        Edits::new(dtype, &self.sparse.positions, tile)
     }
 }
 

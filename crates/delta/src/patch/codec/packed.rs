@@ -1,7 +1,7 @@
 //! The coding for tiles that mostly changed: every element's step, in as many bits as the largest of
 //! its run needs.
 
-use super::bits::{Reader, Writer, bit_length};
+use super::bits::{Reader, Writer, bit_length, low};
 use super::element::{advance, step};
 
 const RUN: usize = 16;
@@ -41,8 +41,23 @@ pub(super) fn encode<const N: usize>(old: &[[u8; N]], new: &[[u8; N]], out: &mut
 #[inline(always)]
 pub(super) fn decode<const N: usize>(coded: &[u8], tile: &mut [[u8; N]]) -> Option<()> {
     let (widths, steps) = coded.split_at_checked(tile.len().div_ceil(RUN))?;
-    let mut reader = Reader::new(steps);
-    for (&width, run) in widths.iter().zip(tile.chunks_mut(RUN)) {
+    let ((runs, rest), mut start) = (tile.as_chunks_mut::<RUN>(), 0);
+    // A whole run fills whole bytes, so each of its steps can be loaded without waiting for the one before.
+    let mut done = 0;
+    for (&width, run) in widths.iter().zip(runs.iter_mut()).take_while(|_| N <= 4) {
+        let width = usize::from(width);
+        let Some(window) = steps.get(start..start + RUN * N + 8).filter(|_| width <= 8 * N) else { break };
+        for (index, element) in run.iter_mut().enumerate() {
+            let bit = index * width;
+            let word = u64::from_le_bytes(*window.get(bit / 8..)?.first_chunk()?);
+            advance(element, low(word >> (bit % 8), width as u32));
+        }
+        (start, done) = (start + RUN * width / 8, done + 1);
+    }
+    let mut reader = Reader::new(&steps[start..]);
+    for (&width, run) in
+        widths[done..].iter().zip(runs[done..].iter_mut().map(|run| &mut run[..]).chain([rest]))
+    {
         if usize::from(width) > 8 * N {
             return None;
         }
