@@ -1,4 +1,4 @@
-"""Split, merge, check and load model weights at the speed of a file copy.
+"""Split, checkpoint, all-reduce, balance and average model weights across workers.
 
 A `model` is a weights file, a model's folder, one bundle or a folder of bundles, given as a local
 path or a URL such as `hf://org/name`. Importing this package imports neither torch nor NumPy.

@@ -16,7 +16,7 @@ pub(super) const MODEL_HELP: &str = "A weights file, a model's folder, one bundl
                           a path, or a URL \
                           (hf://org/name[@revision], s3://, hdfs://)";
 
-/// Split, merge, check and convert model weights at the speed of a file copy.
+/// Split, checkpoint, all-reduce, balance and average model weights across workers.
 #[derive(Parser)]
 #[command(name = "weightplane", bin_name = "weightplane", version, max_term_width = 110)]
 #[command(after_help = "Exit status: 0 done, 1 failed or found a fault, 2 wrong usage.")]
