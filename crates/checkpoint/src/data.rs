@@ -26,7 +26,7 @@ pub(crate) struct DataFile {
     block_bytes: u64,
     /// The digest of the checksums.
     checksums: String,
-    rank: usize,
+    pub(crate) rank: usize,
     host: String,
 }
 

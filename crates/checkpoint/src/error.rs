@@ -76,6 +76,9 @@ pub enum CheckpointError {
     NotAModel { store: String },
     #[error("rank {rank} failed: {message}")]
     PeerFailed { rank: usize, message: String },
+    /// What rank 0 found wrong with a call, as the other ranks hear it.
+    #[error("{message}")]
+    Refused { kind: ErrorKind, message: String },
     #[error("rank {rank} has been silent for {seconds:.0} s: it has died, or did not make this call")]
     PeerSilent { rank: usize, seconds: f64 },
     #[error("the background save of step {step} failed: {cause}")]
@@ -119,6 +122,7 @@ impl Fault for CheckpointError {
             | Self::BadFileName { .. }
             | Self::Unsuitable { .. } => ErrorKind::Usage,
             Self::PeerFailed { .. } | Self::PeerSilent { .. } | Self::System { .. } => ErrorKind::Io,
+            Self::Refused { kind, .. } => *kind,
             _ => ErrorKind::Mismatch,
         }
     }

@@ -50,7 +50,7 @@ pub struct VersionRecord {
     pub duration_ms: u64,
     /// Its folder within `versions`.
     pub folder: String,
-    /// The digest of its manifest's file.
+    /// The digest of its manifest's outline.
     pub manifest: String,
 }
 
@@ -196,6 +196,13 @@ impl Log {
             return head.latest().map(|number| Ok((number, self.record(number)?))).transpose();
         };
         let line = head.line();
+        // Steps rise along the line. Where a damaged commit misleads the search, all are read.
+        let guess =
+            line.partition_point(|&number| self.record(number).is_ok_and(|record| record.step < step));
+        let guessed = line.get(guess).and_then(|&number| Some((number, self.record(number).ok()?)));
+        if guessed.as_ref().is_some_and(|(_, record)| record.step == step) {
+            return Ok(guessed);
+        }
         let mut records = self.records(&line, control)?;
         if let Some(index) =
             records.iter().position(|record| record.as_ref().is_ok_and(|record| record.step == step))

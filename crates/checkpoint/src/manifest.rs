@@ -1,7 +1,7 @@
 //! All that one version holds, and where. It names every file that it needs, its ancestors' too, so
 //! reading a version never walks a chain of manifests.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -12,13 +12,14 @@ use weightplane_tensor::{Dtype, Piece, Shape};
 
 use crate::Key;
 use crate::data::DataFile;
+use crate::parts::Cut;
 use crate::patches::Patches;
 use crate::state::name_of;
 
 pub(crate) const SEAL: Seal =
     Seal { format: "weightplane_store", version: 1, body: "body", what: "checkpoint store file" };
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Manifest {
     pub(crate) world: usize,
     pub(crate) metadata: BTreeMap<String, String>,
@@ -33,6 +34,11 @@ pub(crate) struct Manifest {
     pub(crate) patch_files: Vec<String>,
     /// By path within `versions`.
     pub(crate) files: BTreeMap<String, DataFile>,
+    /// Only in an outline: the tensors whose blocks are in its parts, and the size and digest of each part.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) cuts: Vec<Cut>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) parts: Vec<(u64, String)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -66,6 +72,13 @@ impl Item {
     /// Its keys, joined by dots.
     pub fn name(&self) -> String {
         name_of(&self.path)
+    }
+
+    /// The same with other blocks, if it is a tensor.
+    pub(crate) fn with_blocks(&self, blocks: Vec<Block>) -> Option<Self> {
+        let Body::Tensor { dtype, shape, .. } = &self.body else { return None };
+        let body = Body::Tensor { dtype: *dtype, shape: shape.clone(), blocks };
+        Some(Self { path: self.path.clone(), body, ..*self })
     }
 }
 
@@ -120,14 +133,37 @@ pub(crate) struct SegmentFile {
 impl Manifest {
     /// Drops the blocks and files that no item needs.
     pub(crate) fn forget_unused(&mut self) {
-        let mut digests: BTreeSet<_> =
+        let mut digests: HashSet<_> =
             self.items.iter().flat_map(blocks_of).map(|block| &block.digest).collect();
         self.patched.retain(|digest, _| digests.contains(digest));
         digests.extend(self.patched.values().map(|patches| &patches.base));
         self.blocks.retain(|digest, _| digests.contains(digest));
-        self.forget_unused_patch_files();
-        let used: BTreeSet<_> = self.used_files().cloned().collect();
-        self.files.retain(|name, _| used.contains(name));
+        let patch_files = std::mem::take(&mut self.patch_files);
+        self.take_patch_files(&patch_files);
+        let used: HashSet<_> = self.used_files().collect();
+        self.files =
+            self.files.iter().filter(|it| used.contains(it.0)).map(|(a, b)| (a.clone(), b.clone())).collect();
+    }
+
+    /// A manifest of just `items`, which are tensors with blocks of this one.
+    pub(crate) fn excerpt(&self, items: Vec<Item>) -> Self {
+        let (blocks, patched) = self.storage_of(items.iter().flat_map(blocks_of));
+        let mut excerpt = Self { world: self.world, items, blocks, patched, ..Self::default() };
+        excerpt.take_patch_files(&self.patch_files);
+        let used: HashSet<_> = excerpt.used_files().collect();
+        excerpt.files = used.into_iter().map(|name| (name.clone(), self.files[name].clone())).collect();
+        excerpt
+    }
+
+    /// The entries of `blocks` and of `patched` that reading `wanted` needs.
+    pub(crate) fn storage_of<'a>(
+        &self,
+        wanted: impl Iterator<Item = &'a Block> + Clone,
+    ) -> (BTreeMap<String, Vec<Place>>, BTreeMap<String, Patches>) {
+        let patched = self.patches_of(wanted.clone().map(|block| &block.digest));
+        let stored = |digest: &String| Some((digest.clone(), self.blocks.get(digest)?.clone()));
+        let bases = patched.values().filter_map(|patches| stored(&patches.base));
+        (wanted.filter_map(|block| stored(&block.digest)).chain(bases).collect(), patched)
     }
 
     fn used_files(&self) -> impl Iterator<Item = &String> {
@@ -167,12 +203,10 @@ impl Manifest {
         {
             return Some(format!("its entry {:?} cannot exist", item.name()));
         }
-        let is_listed =
-            |name: &String| is_relative(name) && self.files.get(name).is_some_and(DataFile::is_sound);
-        self.used_files()
-            .chain(self.files.keys())
-            .find(|name| !is_listed(name))
-            .map(|name| format!("its file {name:?} cannot exist"))
+        let unlisted = self.used_files().find(|name| !self.files.contains_key(*name));
+        let unsound =
+            || self.files.iter().find(|(name, file)| !is_relative(name) || !file.is_sound()).map(|it| it.0);
+        unlisted.or_else(unsound).map(|name| format!("its file {name:?} cannot exist"))
     }
 }
 

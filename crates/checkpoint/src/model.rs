@@ -19,6 +19,9 @@ impl Version {
     /// Its tensors under `key`, or where weights are usually kept, and its side files. A table is the
     /// tensors `NAME.keys` and `NAME.COLUMN`.
     pub fn as_model(&self, key: Option<&str>, control: &Control) -> Result<StoredSource> {
+        if self.unread.is_some() {
+            return self.whole()?.as_model(key, control);
+        }
         let mut boxes = Boxes::new(self);
         let (mut candidates, catalog) = (Vec::new(), &mut boxes.inventory.catalog);
         for item in self.items() {

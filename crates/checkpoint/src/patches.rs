@@ -99,8 +99,17 @@ impl Manifest {
         }
     }
 
-    pub(crate) fn forget_unused_patch_files(&mut self) {
-        let (files, mut positions) = (std::mem::take(&mut self.patch_files), BTreeMap::new());
+    /// The entries of `patched` for `digests`.
+    pub(crate) fn patches_of<'a>(
+        &self,
+        digests: impl Iterator<Item = &'a String>,
+    ) -> BTreeMap<String, Patches> {
+        digests.filter_map(|digest| Some((digest.clone(), self.patched.get(digest)?.clone()))).collect()
+    }
+
+    /// Lists just those of `files` that its links refer to, and renumbers the links.
+    pub(crate) fn take_patch_files(&mut self, files: &[String]) {
+        let mut positions = BTreeMap::new();
         positions.extend(self.patched.values().flat_map(Patches::all).map(|link| (link.0, 0)));
         for (old, new) in &mut positions {
             *new = self.patch_files.len();

@@ -89,6 +89,9 @@ impl Version {
     /// Reads into new memory. Tensors come whole, and tables as this rank's rows in order of key.
     pub fn load(&self, restore: &Restore, control: &Control) -> Result<State> {
         let selected = self.select(restore)?;
+        if self.unread.is_some() && selected.iter().any(|(_, item)| is_in_parts(item)) {
+            return self.whole()?.load(restore, control);
+        }
         let label = |path: &[Key], item: &Item| {
             name_of(path) + &item.rank.map(|rank| format!(" of rank {rank}")).unwrap_or_default()
         };
@@ -123,6 +126,18 @@ impl Version {
     /// capacities are checked before anything is written. With `only`, the target may have more.
     pub fn load_into(&self, target: &mut State, restore: &Restore, control: &Control) -> Result<()> {
         let pairs = self.pair(self.select(restore)?, target, restore, &HashMap::new(), &HashSet::new())?;
+        if self.unread.is_some() {
+            let shards = target.leaves.iter().zip(pairs).filter_map(|(leaf, item)| {
+                let (Entry::Tensor { shards, .. }, item) = (&leaf.entry, self.items().element_offset(item?)?)
+                else {
+                    return None;
+                };
+                Some(shards.iter().map(move |shard| (item, shard)))
+            });
+            return self
+                .with_parts(self.manifest.parts_for(shards.flatten()))?
+                .load_into(target, restore, control);
+        }
         let mut boxes = Boxes::new(self);
         let (mut tensors, mut tables, mut values) = (Vec::new(), Vec::new(), Vec::new());
         for (leaf, item) in target.leaves.iter_mut().zip(pairs) {
@@ -196,6 +211,10 @@ impl Version {
     pub(crate) fn mismatch(&self, mismatches: Vec<String>) -> weightplane_base::Error {
         CheckpointError::Mismatch { step: self.record.step, mismatches }.into()
     }
+}
+
+fn is_in_parts(item: &Item) -> bool {
+    matches!(&item.body, Body::Tensor { shape, blocks, .. } if blocks.is_empty() && !shape.contains(&0))
 }
 
 /// The path whose name is `name`, nested as `old` is where the two end alike, and else at each dot.

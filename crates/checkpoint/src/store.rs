@@ -34,7 +34,7 @@ impl Ranks {
     pub fn fail(&self, message: &str, control: &Control) {
         let error = CheckpointError::System { what: "take part", cause: message.into() };
         // The caller has its own error to raise.
-        let _ = Peers::run(self, control, |peers| peers.gather::<()>(Err(error.into())));
+        let _ = Peers::run(self, control, |peers| peers.check(Err(error.into())));
     }
 }
 
@@ -76,11 +76,16 @@ impl Store {
         self.memory.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The newest of the ranks' heads. On a disk of its own, a rank lacks it after a crash in a commit.
-    pub(crate) fn newest(&self, heads: Vec<Commit>, rank: usize) -> Result<Commit> {
-        let own = heads[rank].number;
+    /// On rank 0: the newest of the ranks' heads.
+    pub(crate) fn newest(&self, heads: Vec<Commit>) -> Result<Commit> {
+        let own = heads[0].number;
         let newest = heads.into_iter().rev().max_by_key(|head| head.number).unwrap_or_default();
-        if own < newest.number && !self.log.create(&newest)? { Err(self.log.conflict()) } else { Ok(newest) }
+        self.catch_up(own, &newest).map(|()| newest)
+    }
+
+    /// On a disk of its own, a rank's head `own` is behind after a crash in a commit.
+    pub(crate) fn catch_up(&self, own: u64, newest: &Commit) -> Result<()> {
+        if own < newest.number && !self.log.create(newest)? { Err(self.log.conflict()) } else { Ok(()) }
     }
 }
 
@@ -107,7 +112,7 @@ impl Checkpoints {
         let log = &self.store.log;
         let found = log.find(&log.head()?, step, control)?;
         let (_, record) = found.ok_or_else(|| CheckpointError::Empty { store: log.root.to_string() })?;
-        Version::open(&log.root, record)
+        Version::outline(&log.root, record)
     }
 
     /// Fills `into` from `step`, or else from the latest, and makes later saves follow that version.
@@ -133,19 +138,22 @@ impl Checkpoints {
     ) -> Result<Option<u64>> {
         let (waited, store) = (self.wait(control), &self.store);
         Peers::run(ranks, control, |peers| {
-            let (steps, heads): (Vec<_>, _) =
-                peers.gather(waited.and_then(|_| Ok((step, store.log.head()?))))?.into_iter().unzip();
-            crate::save::check_same("the step", &steps)?;
-            let rank = peers.rank;
+            let own = waited.and_then(|_| Ok((step, store.log.head()?)));
+            let number = own.as_ref().map_or(0, |own| own.1.number);
+            let head = peers.decide(own, |all| {
+                let (steps, heads): (Vec<_>, _) = all.into_iter().unzip();
+                crate::save::check_same("the step", &steps)?;
+                store.newest(heads)
+            })?;
             let restored = (|| {
-                let head = store.newest(heads, rank)?;
+                store.catch_up(number, &head)?;
                 let Some((_, record)) = store.log.find(&head, step, control)? else { return Ok(None) };
                 let latest_id =
                     store.log.find(&head, None, control)?.map(|(_, latest)| latest.id).unwrap_or_default();
                 let position = Position { step: record.step, id: record.id.clone(), latest_id };
-                restore(Version::open(&store.log.root, record)?).map(|()| Some(position))
+                restore(Version::outline(&store.log.root, record)?).map(|()| Some(position))
             })();
-            let position = peers.gather(restored)?.swap_remove(0);
+            let position = peers.decide(restored, |mut all| Ok(all.swap_remove(0)))?;
             let mut memory = store.memory();
             memory.owed.clear();
             memory.position = position;

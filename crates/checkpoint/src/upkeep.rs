@@ -165,7 +165,7 @@ impl Store {
                 (record.manifest.clone(), self.memory().needs.get(&record.manifest).cloned());
             let read = || {
                 Ok::<Arc<[_]>, weightplane_base::Error>(
-                    Version::open(&log.root, record)?.manifest.files.keys().cloned().collect(),
+                    Version::outline(&log.root, record)?.manifest.files.keys().cloned().collect(),
                 )
             };
             let files = known.map_or_else(read, Ok)?;

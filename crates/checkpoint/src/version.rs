@@ -2,16 +2,16 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use weightplane_base::{Control, ErrorKind, Result};
-use weightplane_formats::json::check_digest;
 use weightplane_plan::{Chunk, Chunks, Inventory, PlanError, StoredSource, TensorInfo, Wanted};
 use weightplane_storage::Location;
 use weightplane_tensor::{Dtype, Shape, packed_strides};
 
 use crate::data::Opener;
 use crate::log::VERSIONS;
-use crate::manifest::{Block, Manifest, SEAL, box_as_piece};
+use crate::manifest::{Block, Manifest, box_as_piece};
+use crate::parts::ManifestFile;
 use crate::patches::BlockOpener;
-use crate::{Body, CheckpointError, Item, VersionRecord};
+use crate::{Body, Item, VersionRecord};
 
 pub(crate) const MANIFEST: &str = "manifest.json";
 
@@ -23,19 +23,44 @@ pub struct Version {
     pub(crate) root: Location,
     pub(crate) versions: Location,
     pub(crate) manifest: Arc<Manifest>,
+    /// Set while `manifest` is an outline, which lacks the blocks of some tensors.
+    pub(crate) unread: Option<Arc<ManifestFile>>,
 }
 
 impl Version {
-    pub(crate) fn open(root: &Location, record: VersionRecord) -> Result<Self> {
-        let versions = root.join(VERSIONS);
-        let location = versions.join(&record.folder).join(MANIFEST);
-        let (text, path) = (location.open()?.read_all(SEAL_LIMIT)?, location.to_string());
-        check_digest(&text, &record.manifest, &path)?;
-        let manifest: Manifest = SEAL.open(&text, &path)?;
-        match manifest.problem() {
-            Some(problem) => Err(CheckpointError::Inconsistent { path, problem }.into()),
-            None => Ok(Self { record, root: root.clone(), versions, manifest: Arc::new(manifest) }),
+    pub(crate) fn new(root: &Location, record: VersionRecord, manifest: Manifest) -> Self {
+        Self {
+            record,
+            root: root.clone(),
+            versions: root.join(VERSIONS),
+            manifest: Arc::new(manifest),
+            unread: None,
         }
+    }
+
+    /// Reads all of the manifest.
+    pub(crate) fn open(root: &Location, record: VersionRecord) -> Result<Self> {
+        Self::outline(root, record)?.whole()
+    }
+
+    /// Reads only the manifest's outline.
+    pub(crate) fn outline(root: &Location, record: VersionRecord) -> Result<Self> {
+        let blob = root.join(VERSIONS).join(&record.folder).join(MANIFEST).open()?;
+        let (file, outline) = ManifestFile::open(blob, &record.manifest)?;
+        let unread = (!outline.parts.is_empty()).then(|| Arc::new(file));
+        Ok(Self { unread, ..Self::new(root, record, outline) })
+    }
+
+    /// The same, with all blocks.
+    pub(crate) fn whole(&self) -> Result<Self> {
+        self.with_parts(0..self.manifest.parts.len())
+    }
+
+    /// The same, with the blocks of the parts `numbers`, which ascend, and no way to get the others.
+    pub(crate) fn with_parts(&self, numbers: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let Some(file) = &self.unread else { return Ok(self.clone()) };
+        let manifest = file.read(Manifest::clone(&self.manifest), &Vec::from_iter(numbers))?;
+        Ok(Self::new(&self.root, self.record.clone(), manifest))
     }
 
     /// The leaves of its state and its side files, in order.
@@ -68,9 +93,6 @@ impl Version {
         format!("{}@{}", self.root, self.record.step)
     }
 }
-
-/// A manifest lists every rank's boxes, so it can be far larger than other text.
-const SEAL_LIMIT: u64 = 4 << 30;
 
 /// Builds a source whose tensors are boxes of a version's. Only the files that they lie in are opened.
 pub(crate) struct Boxes<'a> {

@@ -55,6 +55,8 @@ impl Seal {
     pub fn close(&self, body: &impl Serialize) -> Vec<u8> {
         let mut text = Vec::new();
         append(&mut text, body);
+        // Raw JSON in the body may have line breaks, which there are only spacing.
+        text.iter_mut().for_each(|byte| *byte = if *byte == b'\n' { b' ' } else { *byte });
         let start = format!(
             r#"{{"{}":{},"checksum":"{}","{}":"#,
             self.format,

@@ -164,7 +164,7 @@ impl Follower {
         restore: &Restore,
         control: &Control,
     ) -> Result<()> {
-        let held = &mut *self.held();
+        let (version, held) = (&version.whole()?, &mut *self.held());
         let mut advance = |held: &mut Held| {
             if let Some(share) = &self.share
                 && let Some(pieces) = held.pieces.renewed(version, share, control)?

@@ -1,4 +1,4 @@
-//! Joins the ranks' offers into the items of one version. Every rank works out the same result.
+//! Joins the ranks' offers into the items of one version.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;

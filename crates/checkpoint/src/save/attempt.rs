@@ -78,6 +78,10 @@ impl Attempt {
 
     /// The lowest rank whose mark can be seen from here: those with the same one share a disk.
     pub(crate) fn first_rank(&self, root: &Location) -> Result<Option<usize>> {
+        // On shared storage this spares every rank a list of all the others.
+        if root.join(&self.marker(0)).kind()?.is_some() {
+            return Ok(Some(0));
+        }
         let entries = root.join(&self.path()).list()?;
         Ok(entries.iter().filter_map(|entry| entry.name.strip_prefix("writer-")?.parse().ok()).min())
     }

@@ -14,21 +14,29 @@ use crate::{CheckpointError, Version, VersionRecord};
 #[derive(Serialize, Deserialize)]
 struct Hello {
     step: u64,
+    head: Commit,
+    offers: Vec<Offer>,
+}
+
+/// Rank 0's answer.
+#[derive(Serialize, Deserialize)]
+struct Welcome {
     id: String,
     head: Commit,
-    position: Option<Position>,
-    offers: Vec<Offer>,
+    parent: Option<(u64, VersionRecord)>,
 }
 
 /// What all ranks have settled before any data is written.
 pub(super) struct Start {
     pub(super) id: String,
     pub(super) attempt: Attempt,
-    pub(super) parent: Option<Version>,
+    pub(super) parent: Option<VersionRecord>,
+    /// The parent's version, on rank 0.
+    pub(super) opened: Option<Version>,
 }
 
 impl Start {
-    /// Returns the start, and every rank's offers. Each rank has then marked the attempt's folder.
+    /// Returns the start, and on rank 0 every rank's offers. Each rank has then marked the attempt's folder.
     pub(super) fn agree(
         store: &Store,
         step: u64,
@@ -36,26 +44,25 @@ impl Start {
         peers: &mut Peers<'_>,
         control: &Control,
     ) -> Result<(Self, Vec<Vec<Offer>>)> {
-        let hello = || {
-            Ok(Hello {
-                step,
-                id: unique_id()?,
-                head: store.log.head()?,
-                position: store.memory().position.clone(),
-                offers: share.offers.clone(),
-            })
-        };
-        let mut hellos = peers.gather(hello())?;
-        check_same("the step", &hellos.iter().map(|hello| hello.step).collect::<Vec<_>>())?;
-        let offers: Vec<_> = hellos.iter_mut().map(|hello| std::mem::take(&mut hello.offers)).collect();
-        let has_updates =
-            offers.iter().flatten().any(|offer| offer.table.as_ref().is_some_and(|table| table.is_update));
-        let (id, position) = (hellos[0].id.clone(), hellos[0].position.clone());
+        let hello = store.log.head().map(|head| Hello { step, head, offers: share.offers.clone() });
+        let (own_head, mut offers) =
+            (hello.as_ref().map_or(0, |hello| hello.head.number), Vec::<Vec<Offer>>::new());
+        let Welcome { id, head, parent } = peers.decide(hello, |hellos| {
+            check_same("the step", &hellos.iter().map(|hello| hello.step).collect::<Vec<_>>())?;
+            let heads;
+            (heads, offers) = hellos.into_iter().map(|hello| (hello.head, hello.offers)).unzip();
+            let has_updates = offers
+                .iter()
+                .flatten()
+                .any(|offer| offer.table.as_ref().is_some_and(|table| table.is_update));
+            let (head, position) = (store.newest(heads)?, store.memory().position.clone());
+            let parent = choose_parent(store, &head, position, has_updates, control)?;
+            Ok(Welcome { id: unique_id()?, head, parent })
+        })?;
 
         let (mut start, rank) = (None, peers.rank);
         let begin = || {
-            let head = store.newest(hellos.into_iter().map(|hello| hello.head).collect(), rank)?;
-            let parent = choose_parent(store, &head, position, has_updates, control)?;
+            store.catch_up(own_head, &head)?;
             if let Some((_, parent)) = parent.as_ref().filter(|(_, parent)| step <= parent.step) {
                 return Err(CheckpointError::StepTaken {
                     store: store.log.root.to_string(),
@@ -65,10 +72,13 @@ impl Start {
                 .into());
             }
             let attempt = Attempt::with_id(&head, parent.as_ref().map_or(0, |parent| parent.0), step, &id);
-            let parent = parent.map(|(_, record)| Version::open(&store.log.root, record)).transpose()?;
-            start.insert(Self { id, attempt, parent }).attempt.mark(&store.log.root, rank)
+            let parent = parent.map(|(_, record)| record);
+            let opened =
+                parent.clone().filter(|_| rank == 0).map(|record| Version::open(&store.log.root, record));
+            let opened = opened.transpose()?;
+            start.insert(Self { id, attempt, parent, opened }).attempt.mark(&store.log.root, rank)
         };
-        let begun = peers.gather(begin());
+        let begun = peers.check(begin());
         match (begun, start) {
             (Ok(_), Some(start)) => Ok((start, offers)),
             (begun, start) => {
@@ -89,7 +99,7 @@ impl Start {
         control: &Control,
     ) -> Result<VersionRecord> {
         let log = &store.log;
-        peers.gather(control.check())?;
+        peers.check(control.check())?;
         let extend = |head: &Commit| {
             let mut line = head.line();
             let kept = line.iter().position(|&number| number == self.attempt.parent).map(|index| index + 1);
@@ -103,9 +113,9 @@ impl Start {
         if decided.as_ref().is_err_and(|error| error.kind() == ErrorKind::Exists) {
             self.attempt.discard(&log.root);
         }
-        let commit = peers.gather(decided)?.swap_remove(0).unwrap_or_default();
+        let commit = peers.decide(decided, |mut all| Ok(all.swap_remove(0).unwrap_or_default()))?;
         let is_copied = if leads && peers.rank > 0 { log.create(&commit) } else { Ok(true) };
-        peers.gather(is_copied.and_then(|is_copied| if is_copied { Ok(()) } else { Err(log.conflict()) }))?;
+        peers.check(is_copied.and_then(|is_copied| if is_copied { Ok(()) } else { Err(log.conflict()) }))?;
         Ok(commit.version.unwrap_or(record))
     }
 }

@@ -22,35 +22,47 @@ pub(super) struct Division {
     pub(super) writers: HashMap<String, usize>,
 }
 
-/// Divides the work among the ranks that are `on_disk`, where the parent's files `present` are. A `steady`
-/// division gives a tensor to the same rank at every step, which then has its last value at hand.
+/// A block that the ranks of one disk have.
+pub(super) struct Held {
+    bytes: u64,
+    /// That of the first item with it.
+    position: usize,
+    ranks: Vec<usize>,
+}
+
+/// By disk and then by digest, the blocks of the version.
+pub(super) fn held_by_disk<'a>(
+    agreed: &[Agreed<'a>],
+    disk_of: impl Fn(usize) -> usize,
+) -> BTreeMap<usize, HashMap<&'a String, Held>> {
+    let mut disks = BTreeMap::<_, HashMap<_, _>>::new();
+    for (position, Agreed { item, offers }) in agreed.iter().enumerate() {
+        let Body::Tensor { dtype, blocks, .. } = &item.body else { continue };
+        let chosen: HashSet<_> = blocks.iter().map(|block| &block.digest).collect();
+        for &(rank, offer) in offers {
+            for block in blocks_of(&offer.item).iter().filter(|block| chosen.contains(&block.digest)) {
+                let bytes = dtype.byte_len(&block.shape).unwrap_or_default();
+                let held = disks.entry(disk_of(rank)).or_default().entry(&block.digest);
+                held.or_insert(Held { bytes, position, ranks: Vec::new() }).ranks.push(rank);
+            }
+        }
+    }
+    disks
+}
+
+/// Divides the blocks `held` on a disk where the parent's files `present` are. A `steady` division gives a
+/// tensor to the same rank at every step, which then has its last value at hand.
 pub(super) fn divide(
-    agreed: &[Agreed<'_>],
-    on_disk: impl Fn(usize) -> bool,
+    held: HashMap<&String, Held>,
     parent: &Manifest,
     present: &HashSet<&String>,
     steady: bool,
 ) -> Division {
-    // By digest: the size, and the ranks that hold it.
-    let mut held = BTreeMap::<&String, (u64, Vec<usize>)>::new();
-    let mut positions = HashMap::new();
-    for (position, Agreed { item, offers }) in agreed.iter().enumerate() {
-        let Body::Tensor { dtype, blocks, .. } = &item.body else { continue };
-        let chosen: HashSet<_> = blocks.iter().map(|block| &block.digest).collect();
-        for &(rank, offer) in offers.iter().filter(|offer| on_disk(offer.0)) {
-            for block in blocks_of(&offer.item).iter().filter(|block| chosen.contains(&block.digest)) {
-                positions.entry(&block.digest).or_insert(position);
-                held.entry(&block.digest)
-                    .or_insert((dtype.byte_len(&block.shape).unwrap_or_default(), Vec::new()))
-                    .1
-                    .push(rank);
-            }
-        }
-    }
     let old_place =
         |digest: &String| parent.blocks.get(digest)?.iter().find(|place| present.contains(&place.file));
+    let mut held: Vec<_> = held.into_iter().map(|(digest, held)| (digest, held, old_place(digest))).collect();
     let mut reusable = HashMap::<&String, u64>::new();
-    for (place, bytes) in held.iter().filter_map(|(digest, (bytes, _))| Some((old_place(digest)?, bytes))) {
+    for (place, bytes) in held.iter().filter_map(|(_, held, place)| Some(((*place)?, held.bytes))) {
         *reusable.entry(&place.file).or_default() += bytes;
     }
     let is_worth = |place: &&Place| {
@@ -58,16 +70,17 @@ pub(super) fn divide(
     };
 
     // What only one rank holds comes first, and then the largest, so that replicas even out the load.
-    let mut held: Vec<_> = held.into_iter().collect();
-    held.sort_by_key(|(_, (bytes, ranks))| (ranks.first() != ranks.last(), std::cmp::Reverse(*bytes)));
+    held.sort_unstable_by_key(|&(digest, Held { bytes, ref ranks, .. }, _)| {
+        (ranks.first() != ranks.last(), std::cmp::Reverse(bytes), digest)
+    });
     let (mut division, mut loads) = (Division::default(), HashMap::<usize, u64>::new());
-    for (digest, (bytes, ranks)) in held {
-        if let Some(place) = old_place(digest).filter(is_worth) {
+    for (digest, Held { bytes, position, ranks }, old_place) in held {
+        if let Some(place) = old_place.filter(is_worth) {
             division.inherited.push((digest.clone(), place.clone()));
         } else if !parent.blocks.contains_key(digest) && parent.is_present(digest, present) {
             division.patched.push(digest.clone());
         } else if steady {
-            division.writers.insert(digest.clone(), ranks[positions[digest] % ranks.len()]);
+            division.writers.insert(digest.clone(), ranks[position % ranks.len()]);
         } else if let Some(rank) = ranks.into_iter().min_by_key(|rank| loads.get(rank).copied()) {
             *loads.entry(rank).or_default() += bytes;
             division.writers.insert(digest.clone(), rank);

@@ -3,10 +3,12 @@
 
 mod agree;
 mod attempt;
+mod chores;
 mod commit;
 mod contents;
 mod dense;
 mod patcher;
+mod planner;
 mod rewrite;
 mod tables;
 mod write;
@@ -119,7 +121,7 @@ impl Store {
                 let share = match share.and_then(|share| self.check_owed(&share).map(|()| share)) {
                     Ok(share) => share,
                     Err(error) => {
-                        return peers.gather(Err(error)).and_then(|_: Vec<()>| Err(self.log.conflict()));
+                        return peers.check(Err(error)).and_then(|()| Err(self.log.conflict()));
                     }
                 };
                 clock.lap("check");
@@ -141,11 +143,11 @@ impl Store {
     ) -> Result<Saved> {
         let (root, time) = (&self.log.root, attempt::now());
         let (start, offers) = Start::agree(self, step, share, peers, control)?;
-        let written = write::write(self, &start, share, &offers, options, peers, clock, control);
+        let written = write::write(self, &start, share, offers, options, peers, clock, control);
         // Rank 0 cannot commit without this rank's word, and that has not been given.
-        let written = written.inspect_err(|_| start.attempt.discard(root))?;
+        let (written, leads) = written.inspect_err(|_| start.attempt.discard(root))?;
         let (parent, parent_id) =
-            start.parent.as_ref().map(|parent| (parent.record.step, parent.record.id.clone())).unzip();
+            start.parent.as_ref().map(|parent| (parent.step, parent.id.clone())).unzip();
         let record = VersionRecord {
             step,
             kind: written.kind,
@@ -159,12 +161,12 @@ impl Store {
             folder: start.attempt.folder.clone(),
             manifest: written.manifest,
         };
-        let committed = start.commit(self, record, written.leads, peers, control);
+        let committed = start.commit(self, record, leads, peers, control);
         start.attempt.unmark(root, peers.rank);
         let record = committed?;
         clock.lap("commit");
         let mut warning = None;
-        if written.leads && self.retention.removes_any() {
+        if leads && self.retention.removes_any() {
             warning = self
                 .collect_garbage(control)
                 .err()

@@ -10,15 +10,15 @@ use weightplane_plan::{
 use weightplane_tensor::{Dtype, Shape, Tensor};
 
 use super::SaveOptions;
-use super::agree::Agreed;
 use super::contents::Share;
+use super::planner::PatchOrder;
 use super::writer::Writer;
 use crate::manifest::{Block, placed_blocks};
 use crate::model::weights;
 use crate::patches::NewLink;
 use crate::store::Store;
 use crate::version::Boxes;
-use crate::{Item, Version};
+use crate::{Item, Version, VersionRecord};
 
 /// A block is written whole again after this many patches, or once they are as large as it is.
 const MAX_LINKS: usize = 32;
@@ -44,26 +44,26 @@ struct Changed<'a> {
 pub(super) struct Patcher<'a> {
     pub(super) store: &'a Store,
     pub(super) share: &'a Share<'a>,
-    pub(super) parent: Option<&'a Version>,
-    /// The parent's files that are there.
-    pub(super) present: &'a HashSet<&'a String>,
+    pub(super) parent: Option<&'a VersionRecord>,
     pub(super) options: &'a SaveOptions,
 }
 
-impl<'a> Patcher<'a> {
+impl Patcher<'_> {
     /// Writes one patch for the tensors of `own`, given with their digests, and returns those that must be
     /// written whole.
     pub(super) fn write<'d>(
         &self,
-        agreed: &[Agreed<'_>],
+        order: PatchOrder,
         own: &[(usize, &'d str)],
         writer: &mut Writer<'_>,
     ) -> Result<Vec<(usize, &'d str)>> {
         // Layouts that do not fit are refused at the first save, which has nothing to patch yet.
-        let (catalog, positions) = weights(agreed.iter().map(|agreed| &agreed.item), "the state".into())?;
+        let (catalog, positions) = weights(order.tensors.iter(), "the state".into())?;
         let cuts = Cuts::new(&catalog, self.config(writer.control)?.as_deref(), &self.options.layouts)?;
-        let (changed, mut previous) = (self.changed(own), std::mem::take(&mut self.store.memory().previous));
-        if let Some(parent) = self.parent.filter(|_| !changed.is_empty()) {
+        let parent = self.parent.map(|record| Version::new(writer.root, record.clone(), order.earlier));
+        let changed = parent.as_ref().map(|parent| self.changed(parent, own)).unwrap_or_default();
+        let mut previous = std::mem::take(&mut self.store.memory().previous);
+        if let Some(parent) = parent.as_ref().filter(|_| !changed.is_empty()) {
             let blocks: Vec<_> = changed.values().collect();
             let cells = |index: usize| {
                 let Changed { item, new, .. } = blocks[index];
@@ -97,21 +97,17 @@ impl<'a> Patcher<'a> {
     }
 
     /// By a name for the patch.
-    fn changed(&self, own: &[(usize, &str)]) -> BTreeMap<String, Changed<'a>> {
+    fn changed<'p>(&'p self, parent: &'p Version, own: &[(usize, &str)]) -> BTreeMap<String, Changed<'p>> {
         let (mut own, mut changed): (HashMap<_, _>, _) =
             (own.iter().map(|&(a, b)| (b, a)).collect(), BTreeMap::new());
-        let Some(parent) = self.parent else { return changed };
         let before: HashMap<_, _> = parent.items().iter().flat_map(placed_blocks).collect();
         for item in self.share.offers.iter().map(|offer| &offer.item) {
             for (place, new) in placed_blocks(item) {
                 let Some(tensor) = own.remove(&*new.digest) else { continue };
                 let old = before.get(&place);
-                let is_base = |old: &&&Block| {
-                    old.digest != new.digest && parent.manifest.is_present(&old.digest, self.present)
-                };
                 let place = Some(&new.offsets).filter(|offsets| offsets.iter().any(|&offset| offset > 0));
                 let name = item.name() + &place.map(|offsets| format!(" at {offsets:?}")).unwrap_or_default();
-                changed.extend(old.filter(is_base).map(|old| (name, Changed { tensor, item, new, old })));
+                changed.extend(old.map(|old| (name, Changed { tensor, item, new, old })));
             }
         }
         changed

@@ -43,14 +43,16 @@ pub(crate) fn rewrite(version: &Version, attempt: &Attempt, control: &Control) -
     let Written { files, blocks, .. } = std::mem::take(&mut writer.written);
     let bytes = files.values().map(|file| file.stored_bytes()).sum();
     let blocks = blocks.into_iter().map(|(digest, place)| (digest, vec![place])).collect();
-    let manifest = writer.manifest(&Manifest {
+    let (text, manifest) = Manifest {
         world: version.world(),
         metadata: version.manifest.metadata.clone(),
         items,
         blocks,
         files,
         ..Manifest::default()
-    })?;
+    }
+    .into_file();
+    writer.manifest(&text)?;
     Ok(VersionRecord {
         kind: Kind::Base,
         bytes,

@@ -1,18 +1,15 @@
 //! Adds a layer to each table's chain, and folds chains that have grown slow to restore.
 
-use std::collections::BTreeMap;
-use std::sync::PoisonError;
+use std::collections::{BTreeMap, BTreeSet};
 
-use weightplane_base::{Control, Result};
-use weightplane_delta::{Modulo, Ownership, Sharding};
+use weightplane_base::Result;
+use weightplane_delta::Modulo;
 
 use super::agree::Agreed;
-use super::contents::OwnRows;
-use super::writer::{Writer, Written};
-use crate::data::Opener;
+use super::chores::{Chore, Chores, Task};
+use super::writer::Written;
 use crate::manifest::{Chain, Manifest, SegmentFile};
 use crate::restore::check_columns;
-use crate::table::merge;
 use crate::{Body, CheckpointError};
 
 /// With more deltas than this, they are merged into one.
@@ -23,13 +20,14 @@ pub(super) struct Table {
     pub(super) name: String,
     pub(super) chain: Chain,
     /// Whether every rank offers the same rows, which each disk then gets once.
-    is_replica: bool,
+    pub(super) is_replica: bool,
     has_columns: bool,
+    fold: Option<Fold>,
 }
 
 /// Who folds a chain, and from which layer on.
 #[derive(Clone, Copy)]
-pub(super) struct Fold {
+struct Fold {
     from: usize,
     /// By this rule each rank folds its own keys. Without one, each disk's first rank folds all.
     rule: Option<Modulo>,
@@ -60,7 +58,8 @@ impl Table {
                 Some(chain) => chain.clone(),
                 None => return Err(CheckpointError::NoBase.into()),
             };
-            let mut table = Self { name: name.clone(), chain, is_replica, has_columns: first.is_update };
+            let mut table =
+                Self { name: name.clone(), chain, is_replica, has_columns: first.is_update, fold: None };
             offers
                 .iter()
                 .filter(|offer| !offer.1.in_batches)
@@ -77,27 +76,6 @@ impl Table {
         check_columns(&self.chain.columns, columns)
     }
 
-    /// Writes this rank's rows.
-    pub(super) fn write(
-        &self,
-        own: &OwnRows<'_>,
-        writer: &mut Writer<'_>,
-        world: usize,
-        leads: bool,
-    ) -> Result<()> {
-        let owner = if self.is_replica { (0, 1) } else { (writer.rank, world) };
-        match own {
-            OwnRows::Sorted(_) if self.is_replica && !leads => Ok(()),
-            OwnRows::Sorted(rows) => writer.segment(&self.name, rows, owner),
-            OwnRows::Batches(batches) => {
-                let mut batches = batches.rows.lock().unwrap_or_else(PoisonError::into_inner);
-                batches.try_for_each(|rows| {
-                    writer.segment(&self.name, &rows?.as_given(None, None)?.sorted()?, owner)
-                })
-            }
-        }
-    }
-
     /// Takes what the ranks have written as the new layer.
     pub(super) fn add_layer(&mut self, written: &[Written]) -> Result<()> {
         let columns = written.iter().filter_map(|written| written.tables.get(&self.name)?.0.as_ref());
@@ -106,33 +84,53 @@ impl Table {
         if self.has_columns { Ok(()) } else { Err(CheckpointError::NoBatches.into()) }
     }
 
-    /// Fails if two segments of the new layer that are on this disk share a key. Only the keys of those
-    /// that might are read.
-    pub(super) fn check_unique(&self, opener: &Opener<'_>, control: &Control) -> Result<()> {
+    /// Adds to each rank's `chores`. The `leaders` are the first rank of each disk.
+    pub(super) fn hand_out(&mut self, chores: &mut [Chores], leaders: &BTreeSet<usize>, may_fold: bool) {
+        let world = chores.len();
+        self.fold = self.fold(world, leaders.len()).filter(|_| may_fold);
+        let chore = |layers, task| Chore {
+            table: self.name.clone(),
+            columns: self.chain.columns.clone(),
+            layers,
+            task,
+        };
+        let mut of_leaders: Vec<_> =
+            self.doubtful().map(|group| chore(vec![group], Task::CheckUnique)).collect();
+        let mut of_ranks = Vec::new();
+        if let Some(Fold { from, rule }) = self.fold {
+            let (layers, task) = (&self.chain.layers[from..], Task::Fold { rule, removals: from > 0 });
+            if rule.is_none() {
+                of_leaders.push(chore(layers.to_vec(), task));
+            } else {
+                of_ranks = vec![chore(vec![Vec::new(); layers.len()], task); world];
+                for (index, layer) in layers.iter().enumerate() {
+                    for stored in layer {
+                        of_ranks[stored.segment.keys.rank % world].layers[index].push(stored.clone());
+                    }
+                }
+            }
+        }
+        leaders.iter().for_each(|&rank| of_leaders.iter().for_each(|chore| chores[rank].add(chore.clone())));
+        chores.iter_mut().zip(of_ranks).for_each(|(chores, chore)| chores.add(chore));
+    }
+
+    /// The groups of the new layer's segments that might share a key.
+    fn doubtful(&self) -> impl Iterator<Item = Vec<SegmentFile>> {
         let layer = self.chain.layers.last().map_or(&[][..], Vec::as_slice);
         let by_rank =
             common_rule(layer.iter(), layer.first().map_or(1, |first| first.segment.keys.world)).is_some();
-        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        let mut groups = BTreeMap::<_, Vec<SegmentFile>>::new();
         for stored in layer {
             groups.entry(by_rank.then_some(stored.segment.keys.rank)).or_default().push(stored.clone());
         }
-        for mut group in groups.into_values() {
-            group.sort_by_key(|stored| stored.segment.keys.first);
-            if group.array_windows().all(|[a, b]| a.segment.keys.last < b.segment.keys.first) {
-                continue;
-            }
-            group.retain(|stored| !matches!(opener.open(&stored.files[0]), Ok(None)));
-            let mut merge = merge(opener, &self.chain.columns, &[group], Ownership::ALL)?;
-            while !merge.is_done() {
-                merge.next_batch(1 << 16, false, control)?;
-            }
-        }
-        Ok(())
+        groups.values_mut().for_each(|group| group.sort_by_key(|stored| stored.segment.keys.first));
+        let overlap = |[a, b]: &[SegmentFile; 2]| a.segment.keys.last >= b.segment.keys.first;
+        groups.into_values().filter(move |group| group.array_windows().any(overlap))
     }
 
     /// How the chain is to be folded now, if at all: into a base once its deltas outgrow that, and
     /// otherwise into one delta once there are many. Either way a restore reads at most twice the base.
-    pub(super) fn fold(&self, world: usize, disks: usize) -> Option<Fold> {
+    fn fold(&self, world: usize, disks: usize) -> Option<Fold> {
         let keys = |layers: &[Vec<SegmentFile>]| {
             let counts = layers.iter().flatten().flat_map(|it| [it.segment.rows, it.segment.removed]);
             counts.fold(0, u64::saturating_add)
@@ -145,28 +143,9 @@ impl Table {
         (rule.is_some() || is_on_every_disk).then_some(Fold { from, rule })
     }
 
-    /// Writes this rank's part of the folded layers.
-    pub(super) fn write_fold(
-        &self,
-        fold: Fold,
-        opener: &Opener<'_>,
-        writer: &mut Writer<'_>,
-        world: usize,
-        leads: bool,
-    ) -> Result<()> {
-        let (ownership, owner) = match fold.rule {
-            Some(rule) => {
-                (Ownership::new(&Sharding::Modulo(rule), writer.rank, world)?, (writer.rank, world))
-            }
-            None if leads => (Ownership::ALL, (0, 1)),
-            None => return Ok(()),
-        };
-        let merge = merge(opener, &self.chain.columns, &self.chain.layers[fold.from..], ownership)?;
-        writer.merged(&self.name, merge, fold.from > 0, owner)
-    }
-
     /// Takes what the ranks have written in place of the folded layers.
-    pub(super) fn replace_folded(&mut self, fold: Fold, written: &[Written]) {
+    pub(super) fn replace_folded(&mut self, written: &[Written]) {
+        let Some(fold) = self.fold.take() else { return };
         self.chain.layers.truncate(fold.from);
         self.chain.layers.push(layer(&self.name, written, fold.rule.is_none()));
     }

@@ -13,7 +13,7 @@ use weightplane_tensor::checksum;
 use super::Attempt;
 use crate::data::DataFile;
 use crate::log::VERSIONS;
-use crate::manifest::{Manifest, Place, SEAL, SegmentFile};
+use crate::manifest::{Place, SegmentFile};
 use crate::patches::NewLink;
 use crate::version::MANIFEST;
 
@@ -100,18 +100,17 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// Writes `manifest`, and returns the digest of its file.
-    pub(super) fn manifest(&self, manifest: &Manifest) -> Result<String> {
-        let (text, location) = (SEAL.close(manifest), self.root.join(&self.attempt.path()).join(MANIFEST));
-        let digest = checksum::digest(&text);
-        match location.put_new(&text) {
+    /// Writes `text` as the manifest's file.
+    pub(super) fn manifest(&self, text: &[u8]) -> Result<()> {
+        let location = self.root.join(&self.attempt.path()).join(MANIFEST);
+        match location.put_new(text) {
             // Two ranks that share a disk can fail to see each other, where listings are cached.
             Err(error) if error.kind() == weightplane_base::ErrorKind::Exists => {
-                check_digest(&location.open()?.read_all(text.len() as u64)?, &digest, &location.to_string())?;
+                let found = location.open()?.read_all(text.len() as u64)?;
+                check_digest(&found, &checksum::digest(text), &location.to_string())
             }
-            result => result?,
+            result => result,
         }
-        Ok(digest)
     }
 
     pub(super) fn file(&mut self, kind: &str, source: &dyn Source, stream: Stream) -> Result<String> {

@@ -175,7 +175,8 @@ impl Run {
             let version = self.handles[0].version(None, &control()).unwrap();
             let manifest = self.roots[0].join("versions").join(&version.record.folder).join("manifest.json");
             let text = manifest.open().unwrap().read_all(u64::MAX).unwrap();
-            let manifest: serde_json::Value = serde_json::from_slice(&text).unwrap();
+            let outline = text.split(|&byte| byte == b'\n').next().unwrap();
+            let manifest: serde_json::Value = serde_json::from_slice(outline).unwrap();
             let layers = manifest["body"]["items"][6]["body"]["table"]["layers"].as_array().unwrap().len();
             assert!(layers <= 33 || self.roots.len() > 1);
             let is_long = |parent: &u64| self.kept.range(..*parent).count() > 30;

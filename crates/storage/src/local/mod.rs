@@ -52,9 +52,14 @@ impl Backend for LocalDisk {
     }
 
     fn list(&self, path: &Path) -> Result<Vec<Entry>> {
+        // The listing has each entry's type, so only a link costs a call.
+        let is_folder = |entry: &fs::DirEntry| match entry.file_type() {
+            Ok(kind) if !kind.is_symlink() => kind.is_dir(),
+            _ => entry.path().is_dir(),
+        };
         let describe = |entry: fs::DirEntry| Entry {
             name: entry.file_name().to_string_lossy().into_owned(),
-            kind: if entry.path().is_dir() { EntryKind::Folder } else { EntryKind::File },
+            kind: if is_folder(&entry) { EntryKind::Folder } else { EntryKind::File },
         };
         fs::read_dir(or_current(path))
             .and_then(|entries| entries.map(|entry| entry.map(describe)).collect())
