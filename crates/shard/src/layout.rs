@@ -91,9 +91,7 @@ impl<'a> Layout<'a> {
             stage.tensors.dedup();
         }
         let workers = match scheme {
-            Scheme::Parallel(degrees) => {
-                (0..degrees.pp * degrees.ranks_per_stage()).map(|rank| format!("rank{rank}")).collect()
-            }
+            Scheme::Parallel(degrees) => (0..degrees.pp * degrees.ranks_per_stage()).map(rank_name).collect(),
             _ => stages.iter().map(|stage| stage.name.clone()).collect(),
         };
         Ok(Self { catalog, summary: scheme.summary(), workers, stages, cutter, own_family })
@@ -139,6 +137,11 @@ impl<'a> Layout<'a> {
     pub(crate) fn own_family(&self) -> Option<&Family> {
         self.own_family.as_ref()
     }
+}
+
+/// The worker of a parallel layout.
+pub(crate) fn rank_name(rank: usize) -> String {
+    format!("rank{rank}")
 }
 
 fn bytes_of(catalog: &Catalog, tensors: &[usize]) -> u64 {

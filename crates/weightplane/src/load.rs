@@ -97,7 +97,6 @@ fn with_share<T>(
         (None, None) if scheme.is_some() => return Err(UsageError::NoRank.into()),
         (rank, worker) => rank.map(Who::Rank).or(worker.as_deref().map(Who::Worker)),
     };
-    let model = Model::find(path, &options.open)?;
     let read = |source: &dyn Source, pieces| {
         let names = &source.catalog().passed_over;
         if let Some(tell) = options.on_passed_over.as_ref().filter(|_| !names.is_empty()) {
@@ -110,6 +109,10 @@ fn with_share<T>(
         Some(Scheme::Topology(_)) => false,
         Some(scheme) => options.layout.families.is_none() && scheme.summary() == bundles.record().scheme,
     };
+    let model = Model::find_with(path, &options.open, |location| match options.rank {
+        Some(rank) => BundleSet::find_for(location, rank, |bundles| is_stored_layout(&bundles), control),
+        None => BundleSet::find(location, control),
+    })?;
     let source: StoredSource = match (who, model.bundles.as_ref().filter(is_stored_layout)) {
         (None, _) => model.open()?,
         // A machine needs only its own bundle, and reads no other.

@@ -60,6 +60,15 @@ pub(crate) struct Model<'a> {
 
 impl<'a> Model<'a> {
     pub(crate) fn find(path: &Path, options: &'a OpenOptions) -> Result<Self> {
+        Self::find_with(path, options, |location| BundleSet::find(location, &options.control))
+    }
+
+    /// As [`find`](Self::find), with another way to look for bundles.
+    pub(crate) fn find_with(
+        path: &Path,
+        options: &'a OpenOptions,
+        find_bundles: impl FnOnce(&Location) -> Result<Option<BundleSet>>,
+    ) -> Result<Self> {
         if let Some((location, version)) = find_version(path, &options.control)? {
             return Ok(Self { location, bundles: None, version: Some(version), options });
         }
@@ -67,7 +76,7 @@ impl<'a> Model<'a> {
         if Checkpoints::is_at(&location)? {
             return Err(CheckpointError::NotAModel { store: location.to_string() }.into());
         }
-        let bundles = BundleSet::find(&location, &options.control)?;
+        let bundles = find_bundles(&location)?;
         if bundles.is_some() && options.key.is_some() {
             return Err(UsageError::KeyInBundles { model: location.to_string() }.into());
         }

@@ -9,9 +9,12 @@ use super::replicas::without_replicas;
 use super::{Bundle, BundleError, FOLDER_SUFFIX, SetRecord, folder_name};
 use crate::SchemeSummary;
 use crate::group_index::OrderedGroups;
+use crate::layout::rank_name;
 
 /// Opening a bundle is mostly waiting for small reads.
 const OPENERS: usize = 8;
+/// Up to this many bundles, one rank checks them all.
+const FEW_BUNDLES: usize = 64;
 
 /// Bundles of one split. Some of the set may be missing.
 pub struct BundleSet {
@@ -30,6 +33,29 @@ impl BundleSet {
             None => (bundles_in(location, control)?, false),
         };
         (!bundles.is_empty()).then(|| Self::new(location.to_string(), bundles, is_lone)).transpose()
+    }
+
+    /// As [`find`](Self::find). But of many bundles it reads only that of `rank`, and rank 0's to check it
+    /// against, if the set is `enough` for the caller. So the ranks of a large job check the set between them.
+    pub fn find_for(
+        location: &Location,
+        rank: usize,
+        enough: impl Fn(&Self) -> bool,
+        control: &Control,
+    ) -> Result<Option<Self>> {
+        let (mut folders, wanted) =
+            (bundle_folders(location)?, [0, rank].map(|it| folder_name(&rank_name(it))));
+        if folders.len() > FEW_BUNDLES && wanted.iter().all(|name| folders.contains(name)) {
+            folders.retain(|name| wanted.contains(name));
+            let bundles = open_all(location, &folders, control)?;
+            if bundles.len() == folders.len() && bundles.iter().any(|bundle| bundle.manifest.rank == rank) {
+                let set = Self::new(location.to_string(), bundles, false)?;
+                if enough(&set) {
+                    return Ok(Some(set));
+                }
+            }
+        }
+        Self::find(location, control)
     }
 
     /// The bundles at or in all of `locations`.
@@ -165,10 +191,18 @@ impl BundleSet {
 
 /// The bundles directly inside `folder`, whichever sets they belong to.
 pub(super) fn bundles_in(folder: &Location, control: &Control) -> Result<Vec<Bundle>> {
+    open_all(folder, &bundle_folders(folder)?, control)
+}
+
+fn bundle_folders(folder: &Location) -> Result<Vec<String>> {
     let mut entries = if folder.kind()? == Some(EntryKind::Folder) { folder.list()? } else { Vec::new() };
     entries.retain(|entry| entry.kind == EntryKind::Folder && entry.name.ends_with(FOLDER_SUFFIX));
-    let found = map_parallel(&entries, control.threads_or(OPENERS), control, |entry| {
-        Bundle::find(&folder.join(&entry.name), EntryKind::Folder)
+    Ok(entries.into_iter().map(|entry| entry.name).collect())
+}
+
+fn open_all(folder: &Location, names: &[String], control: &Control) -> Result<Vec<Bundle>> {
+    let found = map_parallel(names, control.threads_or(OPENERS), control, |name| {
+        Bundle::find(&folder.join(name), EntryKind::Folder)
     })?;
     Ok(found.into_iter().flatten().collect())
 }
