@@ -1,7 +1,6 @@
 """How ranks reach each other for a checkpoint: through torch's store, never through its process group."""
 
 import itertools
-import json
 import os
 import sys
 import time
@@ -77,21 +76,30 @@ def next_board(group: object, timeout: float) -> Board | None:
     return board(f"{session}/{next(calls)}", rank, world, timeout)
 
 
+def _welcome(board: Board, rank: int, session: str) -> bool:
+    """Whether `rank` has heard of `session`. If not, answer its latest hello."""
+    if board.fetch(f"heard/{rank}") == session.encode():
+        return True
+    if hello := board.fetch(f"hello/{rank}"):
+        board.post(f"welcome/{rank}", hello + session.encode())
+    return False
+
+
 def _meet(board: Board) -> str:
     """Agree on a new prefix. A store can outlive a job's processes, and still hold what they posted."""
     own = os.urandom(8).hex()
     board.post(f"hello/{board.rank}", own.encode())
-    deadline, pause, absent = time.monotonic() + board.timeout, 0.001, [0]
+    deadline, pause = time.monotonic() + board.timeout, 0.001
+    absent = [0] if board.rank else list(range(1, board.world))
     while time.monotonic() < deadline:
         if board.rank == 0:
-            hellos = [(board.fetch(f"hello/{rank}") or b"").decode() for rank in range(board.world)]
-            board.post("welcome", json.dumps(hellos).encode())
-            absent = [rank for rank in range(1, board.world) if board.fetch(f"heard/{rank}") != own.encode()]
+            absent = [rank for rank in absent if not _welcome(board, rank, own)]
             if not absent:
                 return own
-        elif (hellos := json.loads(board.fetch("welcome") or "[]"))[board.rank : board.rank + 1] == [own]:
-            board.post(f"heard/{board.rank}", hellos[0].encode())
-            return str(hellos[0])
+        elif (welcome := (board.fetch(f"welcome/{board.rank}") or b"").decode()).startswith(own):
+            session = welcome.removeprefix(own)
+            board.post(f"heard/{board.rank}", session.encode())
+            return session
         time.sleep(pause := min(2 * pause, 0.05))
     raise StorageError(
         f"rank {absent[0]} has been silent for {board.timeout:.0f} s: it has died, or did not make this "
