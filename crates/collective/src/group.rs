@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use weightplane_base::Result;
 use weightplane_plan::Coordinator;
 
@@ -25,6 +26,10 @@ use crate::{Algorithm, GroupOptions, Launch, Pending, interrupt, lock};
 
 /// The largest group. Every rank holds a list of all.
 const MAX_RANKS: usize = 1 << 16;
+/// One for collectives, and one each way for messages and for heartbeats.
+const SOCKETS_PER_PEER: u64 = 5;
+/// Up to this many ranks fit the usual limit of open files, which is then left alone.
+const SMALL_GROUP: usize = 32;
 
 /// Ranks that make the same calls in the same order.
 ///
@@ -299,7 +304,20 @@ fn check(rank: usize, size: usize, options: &GroupOptions) -> Result<()> {
             "there is no rank {rank} of {size}; ranks count from 0, up to {MAX_RANKS}"
         )));
     }
-    options.check()
+    options.check()?;
+    make_room_for_sockets(size);
+    Ok(())
+}
+
+/// Rank 0 of a meeting, and every rank of an all-to-all, connects to all others. The usual soft limit of 1,024
+/// open files would refuse a group of that many ranks.
+fn make_room_for_sockets(size: usize) {
+    let (limit, wanted) = (getrlimit(Resource::Nofile), 1024 + SOCKETS_PER_PEER * size as u64);
+    if size > SMALL_GROUP && limit.current.is_some_and(|current| current < wanted) {
+        let current = Some(limit.maximum.map_or(wanted, |most| most.min(wanted)));
+        // If it is refused, the connection that fails says why.
+        let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
+    }
 }
 
 impl Inner {

@@ -37,7 +37,7 @@ struct Introduction {
     /// This rank's address, if it could tell before it knew of the others.
     address: Option<IpAddr>,
     /// A hash of the order of hosts.
-    order: [u8; 32],
+    order: String,
     /// This rank's part of the group's key.
     salt: u128,
 }
@@ -55,7 +55,7 @@ pub(crate) fn meet(
         Some(interface) => Some(interface::address_of(interface)?),
         None => master.and_then(|master| interface::route_to(interface::resolve(master).ok()?)),
     };
-    let order = blake3::hash(options.hosts.join(",").as_bytes()).into();
+    let order = blake3::hash(options.hosts.join(",").as_bytes()).to_hex()[..16].to_owned();
     let salt = u128::from_le_bytes(random().map_err(cannot("draw a key"))?);
     let all = gather(meeting, &Introduction { host: host.clone(), address, order, salt })?;
     if let Some(other) = all.iter().position(|each| each.order != all[0].order) {

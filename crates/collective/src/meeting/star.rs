@@ -87,9 +87,11 @@ impl Meeting for Star<'_> {
 }
 
 async fn answer(sockets: impl IntoIterator<Item = &Socket>, answer: Answer) -> Answer {
+    // The answer lists all ranks, so it is encoded once and not for each.
+    let text = serde_json::value::to_raw_value(&answer).map_err(|error| error.to_string())?;
     for socket in sockets {
         // A rank that has ended is named in the next step.
-        let _ = socket.send(&answer).await;
+        let _ = socket.send(&text).await;
     }
     answer
 }
