@@ -48,6 +48,11 @@ impl TableReader {
         })
     }
 
+    /// Before any are read: the number of rows and the least key, if the manifest tells them.
+    pub fn known_rows(&self) -> Option<(u64, i64)> {
+        self.merge.known_rows()
+    }
+
     /// The next rows, at most `limit`, as a source that has yet to read them.
     pub fn next_picked(&mut self, limit: usize, control: &Control) -> Result<Picked<StoredRows>> {
         self.merge

@@ -125,6 +125,14 @@ impl Merge {
         self.queue.is_empty()
     }
 
+    /// Before the first batch: the number of rows and the least key, if no key needs reading to know them.
+    pub fn known_rows(&self) -> Option<(u64, i64)> {
+        let first = self.cursors.first().filter(|_| self.previous.is_none() && self.ownership.is_all())?;
+        let is_one_layer = self.cursors.iter().all(|it| it.priority == first.priority && !it.is_removal);
+        let rows = self.cursors.iter().fold(0, |sum, cursor| cursor.count.saturating_add(sum));
+        is_one_layer.then_some((rows, self.queue.peek()?.key()))
+    }
+
     /// The next `limit` rows and removals, or as many as are left. Without `removals`, a removed key
     /// is simply absent.
     pub fn next_batch(

@@ -68,6 +68,10 @@ impl Ownership {
         }
     }
 
+    pub(crate) fn is_all(&self) -> bool {
+        self.range == Self::ALL.range && self.remainder.is_none()
+    }
+
     pub(crate) fn has(&self, key: i64) -> bool {
         (self.range.0..=self.range.1).contains(&key.into())
             && self.remainder.is_none_or(|(rule, rank, world)| rule.owner(key, world) == rank)
@@ -75,15 +79,17 @@ impl Ownership {
 
     /// Whether a segment with these keys can have any of this rank's, and so must be read.
     pub fn may_have(&self, keys: &KeySummary) -> bool {
-        // A remainder by a multiple of `world` fixes the remainder by `world`, and the reverse narrows it.
+        // Both remainders fix the one by any common divisor of the two worlds, and must agree on it.
         let is_of_another = |(rule, rank, world): (Modulo, usize, usize)| {
-            let smaller = world.min(keys.world).max(1);
-            keys.rules.contains(&rule)
-                && world.max(keys.world).is_multiple_of(smaller)
-                && keys.rank % smaller != rank % smaller
+            let common = greatest_common_divisor(world, keys.world.max(1));
+            keys.rules.contains(&rule) && keys.rank % common != rank % common
         };
         self.range.0 <= keys.last.into()
             && self.range.1 >= keys.first.into()
             && !self.remainder.is_some_and(is_of_another)
     }
+}
+
+fn greatest_common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
 }

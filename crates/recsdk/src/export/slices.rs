@@ -1,7 +1,9 @@
 //! Writes one table's folder.
 
+use std::sync::mpsc;
+use std::thread;
+
 use weightplane_base::{Control, Result};
-use weightplane_checkpoint::TableReader;
 use weightplane_delta::{Picked, StoredRows};
 use weightplane_plan::{Plan, Sink, Source, Stream, Target, Wanted, execute};
 use weightplane_storage::{FileWriter, Stage};
@@ -12,12 +14,12 @@ use crate::layout::{ATTRIBUTE, DATA, FLOAT_BYTES, KEY, KEY_BYTES, pack_words};
 /// Only keys and row numbers are held for a batch. This many keep every file's writes aligned.
 const BATCH_ROWS: u64 = 1 << 20;
 
-/// Writes the next `rows` of `reader` in `folder`.
+/// Writes `rows` in `folder`. `next` gives as many as it is asked for.
 pub(super) fn write(
     stage: &dyn Stage,
     folder: &str,
     table: &Table,
-    reader: &mut TableReader,
+    mut next: impl FnMut(usize) -> Result<Picked<StoredRows>> + Send,
     rows: u64,
     control: &Control,
 ) -> Result<()> {
@@ -31,16 +33,24 @@ pub(super) fn write(
             .put(&format!("{folder}/{name}/{ATTRIBUTE}"), &pack_words([rows].into_iter().chain(row_sizes)))?;
         files.push((tensor, row_bytes, stage.create(&format!("{folder}/{name}/{DATA}"), rows * row_bytes)?));
     }
-    for start in (0..rows).step_by(BATCH_ROWS as usize) {
-        let picked = reader.next_picked(BATCH_ROWS.min(rows - start) as usize, control)?;
+    let write_batch = |start: u64, picked: Picked<StoredRows>| {
         let streams = files.iter().map(|file| Stream::from_iter([Wanted::whole(picked.catalog(), file.0)]));
         let sinks: Vec<_> = files
             .iter()
             .map(|(_, row_bytes, file)| Stretch { file: &**file, start: start * row_bytes })
             .collect();
         let targets = sinks.iter().map(|sink| Target::Sink(sink)).collect();
-        execute(&picked, &Plan::new(streams.collect()), targets, "exporting", control)?;
-    }
+        execute(&picked, &Plan::new(streams.collect()), targets, "exporting", control)
+    };
+    // Keys are merged on one thread, so the next batch's are while this one is written.
+    thread::scope(|scope| {
+        let (merged, batches) = mpsc::sync_channel(0);
+        let mut starts = (0..rows).step_by(BATCH_ROWS as usize);
+        scope.spawn(move || {
+            starts.try_for_each(|at| merged.send((at, next(BATCH_ROWS.min(rows - at) as usize))).ok())
+        });
+        batches.into_iter().try_for_each(|(start, picked)| write_batch(start, picked?))
+    })?;
     files.iter().try_for_each(|(.., file)| file.finish())
 }
 

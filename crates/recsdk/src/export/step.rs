@@ -1,4 +1,4 @@
-//! One base or delta. Its keys are read once beforehand, since a file's size must be known to start it.
+//! One base or delta. Its rows are counted beforehand, since a file's size must be known to start it.
 
 use std::collections::HashSet;
 
@@ -52,6 +52,10 @@ impl Step {
         self.counts.clear();
         for table in &self.contents.tables {
             let Some(mut reader) = self.reader(table)? else { return Ok(false) };
+            if let Some((in_slices, least)) = reader.known_rows().filter(|_| first_on_ssd.is_none()) {
+                self.counts.push(Census { in_slices, on_ssd: 0, has_negative_keys: least < 0 });
+                continue;
+            }
             let mut census = Census::default();
             loop {
                 let picked = reader.next_picked(batch_rows(0) as usize, &options.control)?;
@@ -60,10 +64,8 @@ impl Step {
                     return Ok(false);
                 } else if keys.is_empty() {
                     break;
-                } else if keys.binary_search(&-1).is_ok() {
-                    let (table, step) = (table.name.clone(), self.version.record.step);
-                    return Err(RecsdkError::ReservedKey { table, step }.into());
                 }
+                self.check_keys(table, keys)?;
                 let in_slices = keys.partition_point(|&key| first_on_ssd.is_none_or(|first| key < first));
                 census.in_slices += in_slices as u64;
                 census.on_ssd += (keys.len() - in_slices) as u64;
@@ -72,6 +74,13 @@ impl Step {
             self.counts.push(census);
         }
         Ok(true)
+    }
+
+    fn check_keys(&self, table: &Table, keys: &[i64]) -> Result<()> {
+        if keys.binary_search(&-1).is_err() {
+            return Ok(());
+        }
+        Err(RecsdkError::ReservedKey { table: table.name.clone(), step: self.version.record.step }.into())
     }
 
     /// The rows to write. `None` if the store does not know what has changed since the parent.
@@ -112,7 +121,10 @@ impl Step {
                 stage,
                 &format!("{folder}/{}", table.name),
                 table,
-                &mut reader,
+                |limit| {
+                    let picked = reader.next_picked(limit, control)?;
+                    self.check_keys(table, picked.keys()).map(|()| picked)
+                },
                 census.in_slices,
                 control,
             )?;
