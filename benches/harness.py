@@ -36,8 +36,9 @@ Work = Callable[[], Sample]
 
 @cache
 def executables() -> dict[str, str]:
-    """The release builds of the command and of the Rust API's timer."""
-    build = ["cargo", "build", "--release", "--bin", "weightplane", "--bench", "api", "--message-format=json"]
+    """The release builds of the command, of the Rust API's timer and of the simulation."""
+    build = ["cargo", "build", "--release", "--bin", "weightplane", "--message-format=json"]
+    build += ["--bench", "api", "--bench", "scale"]
     lines = subprocess.run(build, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     return {
         each["target"]["name"]: each["executable"]

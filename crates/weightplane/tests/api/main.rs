@@ -4,3 +4,4 @@
 mod follow;
 mod model;
 mod reshard;
+mod scale;
