@@ -123,7 +123,12 @@ class Bench:
         self, work: str, ours: Work, peers: dict[str, Work], inputs: Sequence[Path] = (), *, warm: bool = True
     ) -> None:
         """Print the best of each side's rounds."""
-        sides = [ours, *peers.values()]
+        best, *others = self.best([ours, *peers.values()], inputs, warm=warm)
+        times = {name: other.seconds for name, other in zip(peers, others, strict=True)}
+        self.report(work, best.seconds, times, best.peak_mib or 0)
+
+    def best(self, sides: Sequence[Work], inputs: Sequence[Path] = (), *, warm: bool = True) -> list[Sample]:
+        """Each side's least time and greatest memory."""
         samples: list[list[Sample]] = [[] for _ in sides]
         for _ in range(self.rounds):
             for side, taken in zip(sides, samples, strict=True):
@@ -133,9 +138,10 @@ class Bench:
                 for path in inputs:
                     set_cache(path, warm=warm)
                 taken.append(side())
-        best, *others = (min(sample.seconds for sample in taken) for taken in samples)
-        peak = max(sample.peak_mib or 0 for sample in samples[0])
-        self.report(work, best, dict(zip(peers, others, strict=True)), peak)
+        return [
+            Sample(min(it.seconds for it in taken), max(it.peak_mib or 0 for it in taken))
+            for taken in samples
+        ]
 
     def report(self, work: str, ours: float, peers: dict[str, float], peak_mib: float = 0) -> None:
         start = f"| {work} | {duration(ours)} | {f'{peak_mib:.0f} MiB' if peak_mib else ''}"

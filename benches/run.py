@@ -6,13 +6,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 import averaging
+import awkward
 import balancing
 import checkpoints
 import collectives
 import conversion
+import growth
 import patches
 import remote
+import scale
 import sharding
+import startup
+import versions
 from harness import ROOT, Bench
 
 SUITES: list[Callable[[Bench], None]] = [
@@ -24,7 +29,9 @@ SUITES: list[Callable[[Bench], None]] = [
 ]
 SUITES += [conversion.formats, conversion.casts, remote.s3]
 SUITES += [checkpoints.dense, checkpoints.tables, checkpoints.huge_table]
+SUITES += [versions.versions, awkward.awkward, growth.growth, startup.startup]
 SUITES += collectives.SUITES + averaging.SUITES + balancing.SUITES + patches.SUITES
+SUITES += [scale.scale]
 
 
 def main() -> None:

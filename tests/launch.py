@@ -17,11 +17,13 @@ def environment():
     }
 
 
-def run_ranks(world, script, *args, env=None):
+def run_ranks(world, script, *args, env=None, prefix=lambda rank: []):
     """The exit status of each rank. No launcher stops the others when one dies."""
     shared = environment() | {"WORLD_SIZE": str(world)} | (env or {})
     ranks = [
-        subprocess.Popen([sys.executable, script, *map(str, args)], env=shared | {"RANK": str(rank)})
+        subprocess.Popen(
+            [*prefix(rank), sys.executable, script, *map(str, args)], env=shared | {"RANK": str(rank)}
+        )
         for rank in range(world)
     ]
     try:

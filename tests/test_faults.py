@@ -106,6 +106,20 @@ def test_bundles_of_two_splits(tmp_path, bundles, unusable):
     unusable("different splits", "tp=2 pp=2", "tp=4")
 
 
+def test_a_rank_among_many_checks_its_bundle_against_the_first_alone(tmp_path):
+    for value, name in enumerate(["bundles", "others"]):
+        model = tmp_path / f"{name}.safetensors"
+        wp.save({f"layers.{n}.weight": torch.full((2,), n + value) for n in range(65)}, model)
+        wp.split(model, tmp_path / name, pp=65)
+    bundles = tmp_path / "bundles"
+    (bundles / "rank7-node").rename(tmp_path / "own")
+    (tmp_path / "others" / "rank7-node").rename(bundles / "rank7-node")
+    assert wp.load(bundles, rank=64)["layers.64.weight"].tolist() == [64, 64]
+    for share in ({"rank": 7}, {"rank": 0, "pp": 2}):
+        with pytest.raises(wp.MismatchError, match="rank7-node"):
+            wp.load(bundles, **share)
+
+
 def test_one_bundle_is_not_a_model_to_merge_or_split(bundles, refused, out):
     refused("merge", bundles / "rank0-node", "-o", out, words=["rank1-node, rank2-node, rank3-node"])
     refused("split", bundles / "rank0-node", "--workers", 2, "-o", out, words=["missing"])

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use weightplane_base::Result;
-use weightplane_checkpoint::{Ranks, Saved, State};
+use weightplane_checkpoint::{Entry, Ranks, Saved, Shard, State};
+use weightplane_tensor::Dtype;
 
 use crate::disk::{Disk, Event};
 use crate::support::*;
@@ -86,4 +87,58 @@ fn one_host_cannot_compact_what_several_hold() {
     assert!(message.contains("share of rank 1"), "{message}");
     on_ranks(2, |rank, ranks| save_on(&hosts[rank], 2, &state_at(2), ranks).unwrap());
     assert_eq!(hosts.each_ref().map(whole_steps), [[0, 1, 2]; 2]);
+}
+
+#[test]
+fn a_message_may_be_longer_than_one_value_of_the_board() {
+    let (hosts, text) = ([Disk::default(), Disk::default()], "x".repeat(5 << 20));
+    on_ranks(2, |rank, ranks| {
+        let mut state = State::default();
+        state.insert(&["text"], Entry::value(&text).unwrap());
+        save_on(&hosts[rank], 0, &state, ranks).unwrap()
+    });
+    let state =
+        open(&hosts[1]).version(None, &control()).unwrap().load(&Default::default(), &control()).unwrap();
+    assert!(matches!(state.get("text"), Some(Entry::Value(value)) if value.get().len() == text.len() + 2));
+}
+
+/// The share of `rank` of a tensor in four blocks.
+fn quarter(rank: usize, value: u8) -> State {
+    let shard = Shard { offsets: [rank as u64].as_slice().into(), tensor: bytes(&[1], vec![value]) };
+    let mut state = State::default();
+    state.insert(
+        &["cut"],
+        Entry::Tensor { dtype: Dtype::U8, shape: [4].as_slice().into(), shards: vec![shard] },
+    );
+    state
+}
+
+#[test]
+fn damage_to_any_byte_of_a_manifest_in_parts_is_an_error_for_the_ranks_that_need_it() {
+    let disk = Disk::default();
+    on_ranks(4, |rank, ranks| save_on(&disk, 0, &quarter(rank, 10 + rank as u8), ranks).unwrap());
+    let path = disk.paths().into_iter().find(|path| path.ends_with("manifest.json")).unwrap();
+    let text = disk.read(&path);
+    let restores = |rank: usize| {
+        let mut state = quarter(rank, 0);
+        let version = open(&disk).version(None, &control());
+        let restored = version.and_then(|it| it.load_into(&mut state, &Default::default(), &control()));
+        let Some(Entry::Tensor { shards, .. }) = state.get("cut") else { panic!("it is a tensor") };
+        assert!(restored.is_err() || shards[0].tensor.bytes().unwrap() == [10 + rank as u8]);
+        restored.is_ok()
+    };
+    assert_eq!([0, 1, 2, 3].map(restores), [true; 4]);
+    let outline = text.iter().position(|&byte| byte == b'\n').unwrap();
+    for at in outline - 1..text.len() {
+        let mut damaged = text.clone();
+        damaged[at] ^= 1;
+        disk.replace(&path, Some(&damaged));
+        let line = text[..at].iter().filter(|&&byte| byte == b'\n').count();
+        assert_eq!([0, 1, 2, 3].map(restores), [1, 2, 3, 4].map(|own| line != 0 && line != own));
+        assert!(open(&disk).verify(&control()).unwrap()[0].fault.is_some());
+    }
+    for length in [text.len() - 1, text.len() + 1] {
+        disk.replace(&path, Some(&[&text[..], b" "].concat()[..length]));
+        assert!(!restores(0));
+    }
 }

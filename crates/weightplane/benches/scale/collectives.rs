@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use serde::Serialize;
 use weightplane::checkpoint::Coordinator;
@@ -10,6 +11,9 @@ use weightplane::{ErrorKind, Group, GroupOptions, ReduceOp, Result};
 use weightplane_storage::{Location, StorageError, TEXT_LIMIT};
 
 use crate::meter::{RANKS_PER_HOST, cpu_seconds, on_threads};
+
+/// A thousand ranks on a few cores are slow to answer.
+const SILENCE: Duration = Duration::from_secs(600);
 
 /// What one rank cost. Descriptors and memory are its share of its host's.
 #[derive(Serialize)]
@@ -20,12 +24,14 @@ pub(crate) struct Cost {
     shared_bytes: usize,
 }
 
-/// Joins a group of `world` ranks that meet in `folder`, and makes the calls of data-parallel training.
+/// Joins a group of `world` ranks that meet in `folder`, and makes the calls of data-parallel training. The
+/// group lives on until the process ends.
 pub(crate) fn run_host(folder: &Path, world: usize, host: usize) -> Result<Vec<Cost>> {
     let together = Barrier::new(RANKS_PER_HOST);
     on_threads(host * RANKS_PER_HOST..(host + 1) * RANKS_PER_HOST, |rank| {
         let board = Board { rank, world, folder, bytes: AtomicU64::new(0) };
-        let options = GroupOptions { host: Some(format!("host{host}")), ..GroupOptions::default() };
+        let options =
+            GroupOptions { host: Some(format!("host{host}")), silence: SILENCE, ..GroupOptions::default() };
         let group = Group::through(&board, None, options)?;
         let join_cpu_seconds = cpu_seconds();
         // The two sizes take the tree and the ring.
@@ -40,7 +46,8 @@ pub(crate) fn run_host(folder: &Path, world: usize, host: usize) -> Result<Vec<C
         together.wait();
         let descriptors = Location::local("/proc/self/fd").list()?.len() / RANKS_PER_HOST;
         let shared_bytes = shared_bytes() / RANKS_PER_HOST;
-        group.barrier()?;
+        // Hosts that left one by one would have these few cores pass each goodbye along every link.
+        std::mem::forget(group);
         Ok(Cost { board_bytes: board.bytes.load(Relaxed), join_cpu_seconds, descriptors, shared_bytes })
     })
 }

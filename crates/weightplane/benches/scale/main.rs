@@ -24,5 +24,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
     };
     println!("{}", report?);
+    // Other hosts may still need this one.
+    std::io::stdin().read_line(&mut String::new())?;
     Ok(())
 }
