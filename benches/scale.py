@@ -117,8 +117,10 @@ def plans(folder: Path, world: int) -> Figures:
         "Those bundles' manifests": size(
             sum(file.stat().st_size for file in bundles.glob("*/*/bundle.json"))
         ),
-        "Load one rank's bundle": cpu_time(lambda: wp.load(bundles, rank=world - 1)),
-        "Load one rank's share of the whole": cpu_time(lambda: wp.load(narrow, rank=world - 1, **layout)),
+        "Load one rank's bundle": cpu_time(lambda: wp.load(bundles, rank=world - 1, framework="numpy")),
+        "Load one rank's share of the whole": cpu_time(
+            lambda: wp.load(narrow, rank=world - 1, framework="numpy", **layout)
+        ),
         "Merge the bundles": cpu_time(lambda: wp.merge(bundles, folder / "merged")),
         "Plan experts, a GPU for each rank": cpu_time(
             lambda: wp.experts.plan(loads[0], gpus=world, slots=slots)
@@ -142,7 +144,7 @@ def mixture(path: Path, hidden: int, width: int) -> Path:
         for name, shape in layer.items():
             offsets = [end, end := end + 2 * math.prod(shape)]
             header[f"model.layers.{number}.{name}.weight"] = {
-                "dtype": "BF16",
+                "dtype": "F16",
                 "shape": shape,
                 "data_offsets": offsets,
             }
