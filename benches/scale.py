@@ -42,7 +42,8 @@ def scale(bench: Bench) -> None:
 
 
 def size(count: float) -> str:
-    return f"{count / 1e6:.3g} MB" if count >= 1e6 else f"{count / 1e3:.3g} kB"
+    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
+    return f"{count / unit:.3g} {name}"
 
 
 def most(costs: Iterable[dict[str, Any]], key: str) -> Any:
