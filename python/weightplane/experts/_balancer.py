@@ -66,7 +66,7 @@ class Balancer:
         }
         native = _native.experts.Balancer(options, _placement.lend(initial))
         self._native = cast("_native_experts.Balancer", _OneAtATime(native))
-        self._experts = experts
+        self._experts, self._is_closed = experts, False
         self._framework = _arguments.framework_of(None)
         self.rank, self.ranks = self._ranks.rank, self._ranks.size
         self.local_slots = slots // self.ranks
@@ -147,6 +147,7 @@ class Balancer:
 
     def close(self) -> None:
         """Finish the updates that have begun, stop the thread and let go of the weights."""
+        self._is_closed = True
         self._native.close()
 
     def __enter__(self) -> Self:

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._errors import MismatchError, UnsupportedError
+from .._errors import MismatchError, UnsupportedError, UsageError
 from .._group import Group
 from ._balancer import Balancer
 from ._sharing import share
+from ._torch_gradients import UpdatesAtSteps, guard, travel
+from ._torch_weights import keep_in_state, load_share, pool
 
 
 class BalancedExperts(torch.nn.Module):
@@ -22,7 +24,6 @@ class BalancedExperts(torch.nn.Module):
         super().__init__()
         self.local, self.balancer, self.layer, self.group = local, balancer, layer, group
 
-    @torch.no_grad()
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
@@ -34,12 +35,13 @@ class BalancedExperts(torch.nn.Module):
             ones = [1] * balancer.ranks
             sent, received = counts.tolist(), self._exchange(counts, ones, ones).tolist()
             slots, order = slots[: sum(sent)], order[: sum(sent)]
-            rows = self._exchange(hidden_states[order // top_k], sent, received)
+            rows = travel(hidden_states[order // top_k], self._exchange, sent, received)
             own = self._exchange(slots % balancer.local_slots, sent, received)[:, None]
             if len(rows):
                 rows = self.local(rows, own, torch.ones_like(own, dtype=top_k_weights.dtype))
+            guard(rows, balancer, self.layer)
         results = hidden_states.new_zeros(tokens * top_k, hidden_states.shape[-1])
-        results[order] = self._exchange(rows, received, sent)
+        results[order] = travel(rows, self._exchange, received, sent)
         weighted = results.view(tokens, top_k, results.shape[-1]) * top_k_weights[..., None]
         return weighted.sum(1).to(hidden_states.dtype)
 
@@ -59,6 +61,7 @@ def balance(
     *,
     slots: int,
     host: Callable[[str], Mapping[str, Any]] | None = None,
+    weights: Mapping[str, torch.Tensor] | None = None,
     group: Any = None,
     **settings: Any,
 ) -> Balancer:
@@ -69,7 +72,14 @@ def balance(
 
     `host(path)` gives the weights of the experts module at `path`, by parameter name, such as tensors
     mapped from the model's files. Without it, the model's own go to memory that the ranks share.
+
+    `weights` is this rank's share of the model, as `wp.load(model, ep=ranks, rank=rank)` gives it. It is
+    loaded into `model`, and the ranks pool their experts.
+
+    The experts are frozen, and the rest may be trained. Experts then move when an optimizer steps.
     """
+    if host and weights is not None:
+        raise UsageError("host and weights both say where the experts come from; give one of them")
     found = {path: module for path, module in model.named_modules() if path and _stacked(module)}
     if not found:
         raise UnsupportedError("the model has no module with num_experts and stacked parameters for them")
@@ -77,26 +87,36 @@ def balance(
         raise MismatchError(f"the layers must have equally many experts, not {sorted(sizes)}")
     [experts] = sizes
     balancer = Balancer(layers=len(found), experts=experts, slots=slots, group=group, **settings)
-    own = {}
+    balanced = {path: BalancedExperts(found[path], balancer, at, group) for at, path in enumerate(found)}
+    if weights is not None:
+        load_share(model, weights, [f"{path}.{name}" for path in found for name in _stacked(found[path])])
+    own, hosted = {}, {}
     for layer, (path, module) in enumerate(found.items()):
         stacked = _stacked(module)
-        weights = host(path) if host else _shared(stacked, experts, group) if balancer.ranks > 1 else stacked
-        if sorted(weights) != sorted(stacked):
-            raise MismatchError(f"{path} has the weights {sorted(stacked)}, but host gave {sorted(weights)}")
+        whole = (
+            stacked
+            if weights is None
+            else pool(weights, path, stacked, balanced[path]._exchange, balancer.ranks)
+        )
+        hosted[path] = given = host(path) if host else _shared(whole, balancer.ranks, group)
+        if sorted(given) != sorted(stacked):
+            raise MismatchError(f"{path} has the weights {sorted(stacked)}, but host gave {sorted(given)}")
         own[path] = {
             name: each.new_zeros(balancer.local_slots, *each.shape[1:]) for name, each in stacked.items()
         }
         for name, tensor in own[path].items():
-            balancer.register(layer, name, slots=tensor, experts=weights[name])
+            balancer.register(layer, name, slots=tensor, experts=given[name])
     balancer.start()
 
-    # Nothing can fail from here on, so a model is changed wholly or not at all.
+    # Nothing can fail from here on, so a model is rebuilt wholly or not at all.
     for layer, (path, module) in enumerate(found.items()):
         for name, tensor in own[path].items():
-            is_buffer = name in dict(module.named_buffers())
-            setattr(module, name, tensor if is_buffer else torch.nn.Parameter(tensor, requires_grad=False))
+            # DDP would give every rank the first one's slots, if they were parameters or buffers.
+            delattr(module, name)
+            setattr(module, name, tensor)
         vars(module)["num_experts"] = balancer.local_slots
-        model.set_submodule(path, BalancedExperts(module, balancer, layer, group))
+        model.set_submodule(path, balanced[path])
+        keep_in_state(balanced[path], hosted[path], balancer, layer)
     _count_calls(model, balancer)
     return balancer
 
@@ -109,12 +129,16 @@ def _stacked(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return stacked if any(tensor.ndim > 2 for tensor in stacked.values()) else {}
 
 
-def _shared(stacked: dict[str, torch.Tensor], experts: int, group: Any) -> Mapping[str, Any]:
-    return share(experts, lambda expert: {name: each[expert] for name, each in stacked.items()}, group=group)
+def _shared(stacked: dict[str, torch.Tensor], ranks: int, group: Any) -> Mapping[str, Any]:
+    if ranks == 1:
+        return stacked
+    # Shared in one piece, they stay stacked, and a state dict needs no copy of them.
+    return {name: whole for name, [whole] in share(1, lambda _: stacked, group=group).items()}
 
 
 def _count_calls(model: torch.nn.Module, balancer: Balancer) -> None:
     opened, has_routed = None, False
+    steps = UpdatesAtSteps(balancer)
 
     def is_ours() -> bool:
         return balancer.is_running and opened == balancer.next_iteration - 1
@@ -126,7 +150,7 @@ def _count_calls(model: torch.nn.Module, balancer: Balancer) -> None:
         if has_routed:
             end()
         if not balancer.is_running:
-            opened, has_routed = balancer.begin(), False
+            opened, has_routed = balancer.begin(updates=not steps.defers(model)), False
 
     def route(*_: object) -> None:
         nonlocal has_routed
