@@ -31,8 +31,9 @@ def run_ranks(world, script, *args, env=None):
             process.kill()
 
 
-def torchrun(world, script, *args, env=None):
+def torchrun(world, script, *args, env=None, restarts=0):
     env = environment() | (env or {})
     options = [f"--nproc-per-node={world}", "--master-addr=127.0.0.1", f"--master-port={env['MASTER_PORT']}"]
+    options.append(f"--max-restarts={restarts}")
     command = [sys.executable, "-m", "torch.distributed.run", *options, script, *map(str, args)]
     subprocess.run(command, env=env, check=True, timeout=240)
