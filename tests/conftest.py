@@ -7,7 +7,11 @@ from pathlib import Path
 import pytest
 from helpers import llama_tensors, write_model
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ |= {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+}
 
 
 class Cli:

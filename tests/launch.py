@@ -1,17 +1,30 @@
 """Starts the ranks of a job as real processes on loopback."""
 
+import contextlib
+import itertools
 import os
+import random
 import socket
 import subprocess
 import sys
 
+# The system hands out no ports so low, and each worker of pytest has its own, so one found free stays free.
+# They are five apart, since a group may listen on any of the next four.
+_FIRST = 7000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 5)
+_PORTS = itertools.cycle(random.sample(range(_FIRST, _FIRST + 1000, 5), 200))
+
+
+def free_port():
+    for port in itertools.islice(_PORTS, 200):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
+
 
 def environment():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
     return os.environ | {
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": port,
+        "MASTER_PORT": str(free_port()),
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
     }

@@ -15,11 +15,11 @@ import pytest
 import torch
 from federated.task import Net, train
 from helpers import assert_same
+from launch import free_port
 
 import weightplane as wp
 
 JOBS = Path(__file__).with_name("federated")
-os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
 
 
 def arrays(seed):
@@ -156,11 +156,6 @@ def test_an_nvflare_job_matches_the_stock_result_and_goes_on_to_lightning(tmp_pa
 
     wp.convert(found, tmp_path / "model.ckpt")
     assert_same(Module.load_from_checkpoint(tmp_path / "model.ckpt").state_dict(), wp.load(found))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.mark.full
