@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import llama_tensors, write_model
 
 os.environ |= {
@@ -12,6 +13,10 @@ os.environ |= {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
 }
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each worker has one core, on which torch's idle threads would spin.
+    torch.set_num_threads(1)
 
 
 class Cli:

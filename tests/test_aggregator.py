@@ -106,7 +106,8 @@ def test_buffers_are_those_of_a_module_and_are_never_guessed_from_numbers():
         wp.OuterOptimizer("fedadam").step({"0": np.ones(1)}, {"0": np.ones(1)})
 
 
-@pytest.mark.parametrize("moment", ["before the sum", pytest.param("after the sum", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("moment", ["before the sum", "after the sum"])
 def test_diloco_goes_on_without_a_rank_that_dies(moment, tmp_path):
     job = Path(__file__).with_name("diloco_job.py")
     assert run_ranks(3, job, tmp_path, moment) == [0, -signal.SIGKILL, 0]

@@ -15,6 +15,7 @@ def test_ddp_fsdp2_dtensor_and_dcp_give_the_bits_that_gloo_does(tmp_path):
     torchrun(2, JOBS, "like_gloo", tmp_path)
 
 
+@pytest.mark.full
 def test_calls_that_gloo_lacks_or_gets_wrong(tmp_path):
     assert run_ranks(3, JOBS, "calls", tmp_path) == [0, 0, 0]
 

@@ -33,7 +33,8 @@ def test_other_families_generate_as_before(family, sizes):
         assert torch.equal(model.generate(prompt, max_new_tokens=3, do_sample=False), expected[1])
 
 
-@pytest.mark.parametrize("host", [[], pytest.param(["--share"], marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("host", [[], ["--share"]])
 def test_the_example_matches_the_unbalanced_model_while_experts_move(tmp_path, capfd, host):
     tokenizer = Tokenizer(
         models.BPE({each: at for at, each in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])

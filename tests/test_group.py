@@ -22,7 +22,8 @@ def test_on_three_ranks(job):
     assert run_ranks(3, JOBS, job) == [0, 0, 0]
 
 
-@pytest.mark.parametrize("transport", ["auto", pytest.param("tcp", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_ten_thousand_mixed_calls(transport):
     assert run_ranks(3, JOBS, "mixed", 10_000, env={"WEIGHTPLANE_TRANSPORT": transport}) == [0, 0, 0]
 
@@ -41,16 +42,19 @@ def test_shared_memory_is_used_where_there_is_enough(capfd, env, shared):
     assert [(each["shared"], each["total"]) for each in said(capfd)] == [(shared, 2)] * 2
 
 
+@pytest.mark.alone
 def test_a_busy_rank_is_waited_for_without_burning_a_core(capfd):
     assert run_ranks(2, JOBS, "busy", env={"WEIGHTPLANE_SILENCE": "2"}) == [0, 0]
     assert all(each["cpu"] < 0.3 for each in said(capfd))
 
 
+@pytest.mark.alone
 def test_ctrl_c_ends_a_wait_and_tells_the_others():
     assert run_ranks(2, JOBS, "interrupted") == [0, 0]
 
 
 @pytest.mark.parametrize("call", ["barrier", "recv"])
+@pytest.mark.alone
 def test_a_signal_handler_can_close_the_group_that_it_interrupts(call):
     assert run_ranks(2, JOBS, "handled", call) == [0, 0]
 

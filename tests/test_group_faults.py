@@ -17,6 +17,8 @@ from launch import environment
 
 JOBS = Path(__file__).with_name("group_jobs.py")
 
+pytestmark = pytest.mark.alone
+
 
 @contextlib.contextmanager
 def started(size, *args, env=None, prefix=lambda rank: []):

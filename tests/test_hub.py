@@ -1,5 +1,6 @@
 """The main job, on a real model from the hub."""
 
+import pytest
 import torch
 from helpers import SMOLLM, assert_same, share
 from huggingface_hub import hf_hub_download
@@ -32,6 +33,7 @@ def test_the_main_job_and_back(cli, tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "whole").decode(generated[0, -1]) == " Paris"
 
 
+@pytest.mark.full
 def test_three_tp_ranks_compute_the_whole_model(out):
     wp.split(URL, out, tp=3)
     whole = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32, attn_implementation="eager")

@@ -48,5 +48,6 @@ def test_each_host_may_have_its_own_disk(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.alone
 def test_a_rank_that_dies_gives_the_others_an_error(tmp_path):
     assert run(2, "one_dies", tmp_path) == [0, -signal.SIGKILL]
