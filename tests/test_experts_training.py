@@ -64,6 +64,13 @@ def test_a_backward_pass_after_experts_moved_is_refused():
         rank.result()
 
 
+def test_activation_checkpointing_is_refused():
+    model = new_model().train()
+    model.activation_checkpointing_enable()
+    with balance(model, slots=8), pytest.raises(wp.UsageError, match="no iteration has begun"):
+        model(PROMPT).logits.sum().backward()
+
+
 def test_ranks_pool_uneven_shares(tmp_path):
     whole, models = new_model(), [new_model(seed) for seed in range(2)]
     whole.save_pretrained(tmp_path)
