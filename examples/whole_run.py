@@ -133,6 +133,7 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     is_restart = os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
+    torch.manual_seed(rank)
     # The killed rank stays away, as if its machine were lost.
     world = 2 if is_restart else 3
     if rank == 3:
