@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the tables of docs/benchmarks.md: a dot for each row, against its fastest peer."""
+"""Draws docs/speed.svg from docs/benchmarks.md: a dot for each row, against its fastest peer."""
 
 import math
 from html import escape
@@ -35,7 +35,7 @@ def draw(sections: dict[str, dict[str, float]]) -> str:
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
         f'<rect {size} fill="white"/>',
-        f'<text x="{LEFT}" y="26" font-size="15">Speed over the fastest peer, for each row of the tables</text>',
+        f'<text x="{LEFT}" y="26" font-size="15">Speed over the fastest peer, row by row</text>',
     ]
     for tick in TICKS:
         x, colour = place(tick), "#444" if tick == 1 else "#ddd"

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed.checkpoint as dcp
-import zstandard
 from harness import Bench, Sample, Work, call
 from safetensors.torch import load_file, save_file
 
@@ -36,8 +35,8 @@ def gpu(bench: Bench) -> None:
         f"w{index}": torch.randn(4096, 8192, device="cuda").mul(0.02).bfloat16() for index in range(count)
     }
     transfers(bench, state)
-    patches(bench, state)
     experts(bench)
+    patches(bench, state)
 
 
 def transfers(bench: Bench, state: Tensors) -> None:
@@ -65,6 +64,8 @@ def transfers(bench: Bench, state: Tensors) -> None:
 
 
 def patches(bench: Bench, old: Tensors) -> None:
+    import zstandard
+
     bits = {name: tensor.view(torch.int16).view(-1) for name, tensor in old.items()}
     stepped = {name: each + (torch.rand(len(each), device="cuda") < 0.01) for name, each in bits.items()}
     new = {name: each.view(torch.bfloat16).view(old[name].shape) for name, each in stepped.items()}
@@ -97,12 +98,12 @@ def patches(bench: Bench, old: Tensors) -> None:
 
 def experts(bench: Bench) -> None:
     host = torch.randn(64, 2048, 4096).bfloat16().pin_memory()
-    slots = torch.empty_like(host, device="cuda")
-    balancer = wp.experts.Balancer(layers=1, experts=64, slots=64)
+    slots = host.new_empty(72, 2048, 4096, device="cuda")
+    balancer = wp.experts.Balancer(layers=1, experts=64, slots=72)
     balancer.register(0, "w", slots=slots, experts=host)
     balancer.start()
-    copy = on_gpu(lambda: slots.copy_(host, non_blocking=True))
-    bench.compare("Rewrite 64 slots of 17 MB on a GPU", on_gpu(balancer.refresh), {"one pinned copy": copy})
+    copy = on_gpu(lambda: [slot.copy_(host[at % 64], non_blocking=True) for at, slot in enumerate(slots)])
+    bench.compare("Rewrite 72 slots of 17 MB on a GPU", on_gpu(balancer.refresh), {"one pinned copy": copy})
     table = balancer.table(0)
     counts, starts, replicas = (each.cuda() for each in (table.counts, table.starts, table.slots))
     totals = torch.zeros(64, dtype=torch.int64, device="cuda")

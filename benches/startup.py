@@ -18,7 +18,9 @@ def startup(bench: Bench) -> None:
     # An installed package has its bytecode.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     peers = {"the target": lambda: Sample(0.05), "`import safetensors.numpy`": importing("safetensors.numpy")}
-    bench.compare("`import weightplane`", importing("weightplane"), peers)
+    bench.compare(
+        "`import weightplane`, and every name in it", importing("weightplane; weightplane.load"), peers
+    )
 
     model = models.llama(bench.folder, 0.1, hidden=512)
     script = "import sys, safetensors; print(safetensors.safe_open(sys.argv[1], 'np').keys())"

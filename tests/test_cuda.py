@@ -104,6 +104,7 @@ def test_diffs_and_averages(device):
     assert_on(device, aggregator.result(), wp.average(clients))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="the backend needs torch 2.16")
 def test_the_backend(device):
     dist.init_process_group("weightplane", store=dist.HashStore(), rank=0, world_size=1)
     try:
@@ -194,6 +195,7 @@ def test_a_device_that_cannot_be_used_is_named(model, settings, error, message):
 
 
 def test_the_kernels_compile_to_the_ptx_that_is_embedded():
+    pytest.importorskip("nvidia.cuda_nvrtc", reason="scripts/setup installs the compiler")
     subprocess.run([sys.executable, ROOT / "scripts/kernels", "--check"], check=True)
 
 

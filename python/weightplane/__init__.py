@@ -4,71 +4,24 @@ A `model` is a weights file, a model's folder, one bundle or a folder of bundles
 path or a URL such as `hf://org/name`. Importing this package imports neither torch nor NumPy.
 """
 
-from . import experts, patch
-from ._average import Aggregator, Loaded, add_diff, average, diff, load_into
-from ._checkpoints import Checkpoints
-from ._diloco import DiLoCo
-from ._errors import (
-    CorruptError,
-    Error,
-    ExistsError,
-    GroupError,
-    LayoutError,
-    MismatchError,
-    NotFoundError,
-    PartialWrite,
-    StorageError,
-    UnsupportedError,
-    UsageError,
-)
-from ._files import convert, inspect, merge, split, verify
-from ._follower import Follower
-from ._group import Group, Work
-from ._memory import load, save
-from ._native import VERSION as __version__
-from ._outer import OuterOptimizer
-from ._pending import Pending
-from ._tables import PerRank, Table, TableBatches, TableUpdate
-from ._tracker import RowTracker
+# The command needs none of the names, and importing them, or even `typing`, takes longer than `inspect` does.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._api import *  # noqa: F403
+else:
 
-__all__ = [
-    "Aggregator",
-    "Checkpoints",
-    "CorruptError",
-    "DiLoCo",
-    "Error",
-    "ExistsError",
-    "Follower",
-    "Group",
-    "GroupError",
-    "LayoutError",
-    "Loaded",
-    "MismatchError",
-    "NotFoundError",
-    "OuterOptimizer",
-    "PartialWrite",
-    "Pending",
-    "PerRank",
-    "RowTracker",
-    "StorageError",
-    "Table",
-    "TableBatches",
-    "TableUpdate",
-    "UnsupportedError",
-    "UsageError",
-    "Work",
-    "__version__",
-    "add_diff",
-    "average",
-    "convert",
-    "diff",
-    "experts",
-    "inspect",
-    "load",
-    "load_into",
-    "merge",
-    "patch",
-    "save",
-    "split",
-    "verify",
-]
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        # Modules ask for each other while they load, which must not start on all the rest.
+        if name in ("experts", "patch", "reports"):
+            return import_module(f".{name}", __name__)
+        if not name.startswith("_") or name in ("__all__", "__version__"):
+            api = import_module("._api", __name__)
+            globals().update({each: getattr(api, each) for each in ["__all__", *api.__all__]})
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from . import _native, _values
 from ._errors import MismatchError, UsageError
+from ._memory import _device_of
 from ._state import (
     PER_RANK,
     Flat,
@@ -176,7 +177,9 @@ class Filling:
                         f"the target has no {name_of(path + inner)!r} yet, so its sharding is not known; "
                         "give the optimizer itself, beside the model"
                     )
-                target = framework("numpy" if leaf["numpy"] else "torch").new_tensor(*leaf["tensor"])
+                new = framework("numpy" if leaf["numpy"] else "torch").new_tensor(*leaf["tensor"])
+                is_for_gpu = _device_of(target) != "cpu" and not leaf["numpy"]
+                target = new.new_empty(new.shape, device=_device_of(target)) if is_for_gpu else new
             finishers[inner] = self._plan_leaf(target, path + inner)
         # What was not picked stays as it is, and under `strict` what was not stored is reported as missing.
         for inner, part in existing.items():

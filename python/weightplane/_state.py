@@ -4,7 +4,7 @@ import collections
 import functools
 import operator
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from . import _values
@@ -177,9 +177,7 @@ class Flat:
         if is_array(value):
             return {"tensor": self._label(name, value)}
         if isinstance(value, TableBatches):
-            self.batches.append(
-                functools.partial(next, (_one_table(name, each) for each in value.batches), None)
-            )
+            self.batches.append(_next_batch(name, value))
             return {"batches": len(self.batches) - 1}
         if not isinstance(value, Table | TableUpdate):
             return {"value": _values.encode(value, name)}
@@ -205,6 +203,21 @@ class Flat:
             },
             "slots": self._label(f"{name} (rows)", _as_keys(slots)),
         }
+
+
+def _next_batch(name: str, table: TableBatches) -> Callable[[], "Flat | None"]:
+    """It is called on another thread, where torch would have another GPU and stream."""
+    torch, batches = sys.modules.get("torch"), (_one_table(name, each) for each in table.batches)
+    if torch is None or not torch.cuda.is_initialized():
+        return functools.partial(next, batches, None)
+    stream = torch.cuda.current_stream()
+
+    def on_callers_stream() -> "Flat | None":
+        # The thread ends with the call, and the batch is borrowed after this returns.
+        torch.cuda.set_stream(stream)
+        return next(batches, None)
+
+    return on_callers_stream
 
 
 def _one_table(name: str, batch: object) -> Flat:

@@ -61,7 +61,7 @@ class SavedOptimizer:
         for name, moments in state.items():
             own = self._optimizer.state[self._parameters[name]]
             own |= {
-                key: it
+                key: it.to(own[key].device)
                 for key, it in moments.items()
                 if isinstance(it, torch.Tensor) and it.ndim and it.dtype != own[key].dtype
             }

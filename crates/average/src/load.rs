@@ -153,12 +153,16 @@ fn may_overlap(weights: &dyn Source, targets: &[(&str, &mut Tensor)]) -> bool {
             reach
         })
         .collect();
-    let overlaps = |bytes: &[u8]| {
-        let before = spans.partition_point(|span| span.start < bytes.as_ptr_range().end.addr());
-        before > 0 && reaches[before - 1] > bytes.as_ptr().addr()
+    let overlaps = |own: std::ops::Range<usize>| {
+        let before = spans.partition_point(|span| span.start < own.end);
+        before > 0 && reaches[before - 1] > own.start
+    };
+    let addresses = |tensor| match weights.in_memory(tensor) {
+        Some(bytes) => Some(bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len()),
+        None => weights.on_gpu(tensor).map(|tensor| tensor.buffer().addresses()),
     };
     weights.stored().is_empty()
-        && (0..weights.catalog().tensors.len()).any(|tensor| weights.in_memory(tensor).is_none_or(overlaps))
+        && (0..weights.catalog().tensors.len()).any(|tensor| addresses(tensor).is_none_or(overlaps))
 }
 
 fn check_tied(

@@ -5,9 +5,9 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use weightplane_base::{Control, Result};
+use weightplane_base::{Control, Result, map_parallel};
 
-use crate::log::{Commit, Log, VERSIONS};
+use crate::log::{Commit, Log, READERS, VERSIONS};
 use crate::save::{Attempt, rewrite};
 use crate::store::Store;
 use crate::version::MANIFEST;
@@ -197,10 +197,7 @@ impl Store {
                 );
             }
         }
-        for path in &garbage {
-            control.check()?;
-            log.root.remove(path)?;
-        }
+        map_parallel(&garbage, READERS.min(garbage.len() / 8 + 1), control, |path| log.root.remove(path))?;
         Ok(garbage.len())
     }
 }

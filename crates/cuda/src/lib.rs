@@ -16,7 +16,7 @@ mod transfer;
 pub use error::CudaError;
 pub use memory::{HostMemory, allocate};
 pub use route::Routing;
-pub use stream::{Event, SideStream, Stream};
+pub use stream::{Event, SideStream, Stream, set_aside};
 pub use transfer::{
     fill, packed_bytes, queue_write, read, read_rows, to_device, to_host, write, write_back, write_rows,
 };

@@ -35,8 +35,10 @@ struct Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: no buffer is left, and the call first waits for the work that is queued on the GPU.
-        let _ = unsafe { call!(self.gpu, cuMemFree_v2(self.address)) };
+        // SAFETY: no buffer is left, and after the wait no stream of anyone's has work on the memory.
+        let _ = unsafe {
+            call!(self.gpu, cuCtxSynchronize()).and_then(|()| call!(self.gpu, cuMemFree_v2(self.address)))
+        };
     }
 }
 
@@ -69,6 +71,7 @@ impl HostMemory {
         };
         // Our own pages, since direct I/O takes those.
         let mut pages = Pages::zeroed(len)?;
+        pages.keep_from_children()?;
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the pages are mapped until `Pinned` has unregistered them.
         unsafe { call!(gpu, cuMemHostRegister_v2(pages.as_mut_ptr().cast(), pages.len(), flags)) }?;

@@ -2,10 +2,11 @@
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUevent_flags, CUevent_record_flags, CUevent_wait_flags};
 use weightplane_base::Result;
-use weightplane_tensor::Device;
+use weightplane_tensor::{Buffer, Device, StreamId, Tensor};
 
 use crate::CudaError;
 use crate::driver::{Gpu, call};
@@ -28,10 +29,7 @@ impl Stream {
     /// The device of buffers whose work goes on this stream.
     pub fn device(self) -> Device {
         // SAFETY: the handle came from a device, or from a `SideStream` that outlives its users.
-        Device::Cuda {
-            index: self.gpu.index,
-            stream: unsafe { weightplane_tensor::StreamId::new(self.handle) },
-        }
+        Device::Cuda { index: self.gpu.index, stream: unsafe { StreamId::new(self.handle) } }
     }
 
     pub(crate) fn raw(self) -> sys::CUstream {
@@ -46,11 +44,14 @@ impl Stream {
         Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
+    /// Fails if work is being recorded in a graph.
+    pub fn refuse_capture(self) -> Result<()> {
+        if self.is_capturing()? { Err(CudaError::Capturing.into()) } else { Ok(()) }
+    }
+
     /// Calls `queue`, and waits for what it has queued even if it fails. So that may use borrowed memory.
     pub fn run<T>(self, queue: impl FnOnce() -> Result<T>) -> Result<T> {
-        if self.is_capturing()? {
-            return Err(CudaError::Capturing.into());
-        }
+        self.refuse_capture()?;
         // An event, as other threads go on queueing and the stream itself may never be idle.
         let (end, queued) = (Event::new(self)?, queue());
         let waited = self.record(&end).and_then(|()| end.wait());
@@ -76,6 +77,12 @@ impl Stream {
         };
         // SAFETY: both handles are live.
         Ok(unsafe { call!(self.gpu, cuStreamWaitEvent(self.raw(), event.handle as _, flags as u32)) }?)
+    }
+
+    /// Holds later work back until `other` has done what it has queued so far.
+    pub fn follow_stream(self, other: Self) -> Result<()> {
+        let event = Event::new(other)?;
+        other.record(&event).and_then(|()| self.follow(&event))
     }
 
     /// Queues setting `len` bytes at `address`.
@@ -131,6 +138,19 @@ impl Drop for SideStream {
         // SAFETY: this owns the stream. The driver lets queued work finish.
         let _ = unsafe { call!(self.0.gpu, cuStreamDestroy_v2(self.0.raw())) };
     }
+}
+
+/// `tensor`, for another thread to use later. On a GPU it gets a stream of its own, which follows what its
+/// caller has queued so far. What the caller queues next may itself be waiting for that thread.
+pub fn set_aside(tensor: Tensor) -> Result<Tensor> {
+    let Some(stream) = Stream::of(tensor.device())? else { return Ok(tensor) };
+    let side = SideStream::new(stream)?;
+    stream.refuse_capture().and_then(|()| side.stream().follow_stream(stream))?;
+    let (device, owner) = (side.stream().device(), Arc::new((tensor, side)));
+    let (tensor, memory) = (&owner.0, owner.0.buffer());
+    // SAFETY: the owner keeps the memory and the stream, and nothing else can reach its tensor.
+    let buffer = unsafe { Buffer::from_raw(memory.as_ptr(), memory.len(), device, owner.clone()) };
+    Tensor::strided(tensor.dtype(), tensor.shape(), tensor.strides(), buffer)
 }
 
 /// A point in some stream's work. Until it is first recorded it counts as done.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use weightplane_base::{Control, Result};
 use weightplane_plan::Scratch;
 use weightplane_storage::{Access, Blob};
+use weightplane_tensor::long_list;
 
 use crate::segment::KEY_BYTES;
 use crate::{Column, Ownership, Picked, RowReader, Segment, TableError};
@@ -16,6 +17,8 @@ const ROW_BITS: u32 = 40;
 const KEY_BUFFERS_BYTES: u64 = 16 << 20;
 /// Rows are sorted by segment this many at a time.
 const PICKS_AT_ONCE: usize = 1 << 17;
+/// A run of this many keys is worth copying at once.
+const LONG_RUN: usize = 16;
 
 /// A segment and its file.
 pub struct StoredSegment {
@@ -148,7 +151,7 @@ impl Merge {
             .fold(0, |sum, cursor| cursor.count.saturating_add(sum))
             .min(limit.min(1 << 27) as u64);
         let (mut keys, mut picks, mut removed) =
-            (Vec::with_capacity(most as usize), Vec::with_capacity(most as usize), Vec::new());
+            (long_list(most as usize), long_list(most as usize), Vec::new());
         let mut next = self.queue.pop();
         while let Some(turn) = next.take_if(|_| keys.len() + removed.len() < limit) {
             let cursor = &mut self.cursors[turn.cursor()];
@@ -158,21 +161,27 @@ impl Merge {
                 let bound = self.queue.peek().map_or(i64::MAX, |next| next.key());
                 let ahead = &cursor.keys[cursor.next..];
                 let room = limit - keys.len() - removed.len();
-                let run =
-                    &ahead[..1 + ahead[1..].iter().take(room - 1).take_while(|&&key| key < bound).count()];
+                let ahead = &ahead[..ahead.len().min(room)];
+                let run = match ahead.last().is_some_and(|&last| last < bound) {
+                    true => ahead,
+                    false => &ahead[..1 + ahead[1..].iter().take_while(|&&key| key < bound).count()],
+                };
                 if self.previous == Some((key, priority)) && !cursor.is_removal {
                     return Err(TableError::SharedKey { key }.into());
                 }
                 let superseded = usize::from(self.previous.is_some_and(|previous| previous.0 == key));
                 let first_pick = ((cursor.segment as u64) << ROW_BITS) + cursor.start + cursor.next as u64;
-                for (&key, pick) in
-                    run.iter().zip(first_pick..).skip(superseded).filter(|(key, _)| self.ownership.has(**key))
-                {
-                    if !cursor.is_removal {
+                let (new, first_pick) = (&run[superseded..], first_pick + superseded as u64);
+                let own = new.iter().zip(first_pick..).filter(|(key, _)| self.ownership.has(**key));
+                if cursor.is_removal {
+                    removed.extend(own.map(|(key, _)| key).filter(|_| removals));
+                } else if new.len() >= LONG_RUN && self.ownership.is_all() {
+                    keys.extend_from_slice(new);
+                    picks.extend(first_pick..first_pick + new.len() as u64);
+                } else {
+                    for (&key, pick) in own {
                         keys.push(key);
                         picks.push(pick);
-                    } else if removals {
-                        removed.push(key);
                     }
                 }
                 self.previous = run.last().map(|&key| (key, priority));
@@ -244,6 +253,12 @@ struct Run {
     len: usize,
 }
 
+impl Run {
+    fn advance(&mut self, len: usize) {
+        *self = Self { from: self.from + len as u64, to: self.to + len, len: self.len - len };
+    }
+}
+
 /// Reads a window at a time, so that it stays in the cache and no block is read twice.
 fn copy_runs(blob: &dyn Blob, mut runs: &mut [Run], out: &mut [u8], scratch: &mut Scratch) -> Result<()> {
     while let Some(first) = runs.first() {
@@ -256,18 +271,23 @@ fn copy_runs(blob: &dyn Blob, mut runs: &mut [Run], out: &mut [u8], scratch: &mu
             is_near
         };
         let count = runs.iter().take_while(joins).count();
-        scratch.with_buffer(
-            (end.next_multiple_of(block).min(blob.size()) - start) as usize,
-            |bytes, _| {
+        let len = (end.next_multiple_of(block).min(blob.size()) - start) as usize;
+        match &mut runs[..count] {
+            // Whole blocks of one run need no copy.
+            [run] if run.from == start && end == start + len as u64 => {
+                blob.read_at(start, &mut out[run.to..][..len])?;
+                run.advance(len);
+            }
+            joined => scratch.with_buffer(len, |bytes, _| {
                 blob.read_at(start, bytes).map(|()| {
-                    for run in &mut runs[..count] {
+                    for run in joined {
                         let len = run.len.min((end - run.from) as usize);
                         out[run.to..][..len].copy_from_slice(&bytes[(run.from - start) as usize..][..len]);
-                        *run = Run { from: run.from + len as u64, to: run.to + len, len: run.len - len };
+                        run.advance(len);
                     }
                 })
-            },
-        )?;
+            })?,
+        }
         // The last run may go on in the next window.
         let done = count - usize::from(runs[count - 1].len > 0);
         runs = &mut runs[done..];

@@ -2,7 +2,7 @@
 
 use weightplane_base::Result;
 use weightplane_plan::{Catalog, Content, Read, Scratch, Source, StoredSource, Stream, TensorInfo, Wanted};
-use weightplane_tensor::{Dtype, Shape};
+use weightplane_tensor::{Dtype, Shape, long_list};
 
 use crate::segment::ALIGN;
 use crate::{Column, Segment, TableError};
@@ -64,7 +64,8 @@ impl<Reader: RowReader> Picked<Reader> {
     /// Orders the rows by key. Fails if a key is there twice, or is removed as well.
     pub fn sorted(mut self) -> Result<Self> {
         if !self.keys.is_sorted() {
-            let mut pairs: Vec<_> = self.keys.iter().copied().zip(self.picks.iter().copied()).collect();
+            let mut pairs = long_list(self.keys.len());
+            pairs.extend(self.keys.iter().copied().zip(self.picks.iter().copied()));
             pairs.sort_unstable_by_key(|pair| pair.0);
             for ((key, pick), pair) in self.keys.iter_mut().zip(&mut self.picks).zip(pairs) {
                 (*key, *pick) = pair;

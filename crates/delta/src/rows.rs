@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use weightplane_base::Result;
 use weightplane_plan::Scratch;
-use weightplane_tensor::{Dtype, Shape, Step, StridedCopy, Tensor, packed_strides};
+use weightplane_tensor::{Dtype, Shape, Step, StridedCopy, Tensor, long_list, packed_strides};
 
 use crate::{Picked, RowReader, TableError};
 
@@ -79,7 +79,8 @@ impl Rows {
         let removed =
             removed.map(|removed| read_keys("removed keys", removed)).transpose()?.unwrap_or_default();
         let Some(slots) = &self.slots else {
-            let picks = (0..keys.len() as u64).collect();
+            let mut picks = long_list(keys.len());
+            picks.extend(0..keys.len() as u64);
             return Picked::new(self, columns, keys, picks, removed);
         };
         let mut slots = read_keys("row numbers", slots)?;
@@ -124,7 +125,9 @@ fn check_keys(what: &'static str, keys: &Tensor) -> Result<u64> {
 }
 
 fn read_keys(what: &'static str, tensor: &Tensor) -> Result<Vec<i64>> {
-    let mut keys = vec![0i64; check_keys(what, tensor)? as usize];
+    let count = check_keys(what, tensor)? as usize;
+    let mut keys = long_list(count);
+    keys.resize(count, 0i64);
     weightplane_cuda::read(tensor.buffer(), &tensor.packing(), bytemuck::cast_slice_mut(&mut keys))?;
     Ok(keys)
 }

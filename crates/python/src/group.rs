@@ -71,12 +71,17 @@ fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> weightplane::Result<
 }
 
 /// A tensor, or for an array that DLPack cannot describe, a pair of it and the name of its true dtype.
-fn import(name: &str, value: &Object<'_>, writable: bool) -> PyResult<Tensor> {
-    match value.cast::<pyo3::types::PyTuple>() {
+fn import(name: &str, value: &Object<'_>, writable: bool, background: bool) -> PyResult<Tensor> {
+    let tensor = match value.cast::<pyo3::types::PyTuple>() {
         Ok(pair) => {
             tensors::import_named(name, &pair.get_item(0)?, Some(&pair.get_item(1)?.extract()?), writable)
         }
         Err(_) => tensors::import_named(name, value, None, writable),
+    }?;
+    if background {
+        weightplane::set_aside(tensor).map_err(|error| exception(value.py(), error))
+    } else {
+        Ok(tensor)
     }
 }
 
@@ -158,10 +163,14 @@ impl Group {
                 }
                 _ => Call::Barrier,
             };
-            let inputs =
-                inputs.iter().map(|each| import("input", each, false)).collect::<PyResult<Vec<_>>>()?;
-            let outputs =
-                outputs.iter().map(|each| import("output", each, true)).collect::<PyResult<Vec<_>>>()?;
+            let inputs = inputs
+                .iter()
+                .map(|each| import("input", each, false, background))
+                .collect::<PyResult<Vec<_>>>()?;
+            let outputs = outputs
+                .iter()
+                .map(|each| import("output", each, true, background))
+                .collect::<PyResult<Vec<_>>>()?;
             PyResult::Ok((call, inputs, outputs, self.with_timeout(py, timeout)?))
         };
         let (call, inputs, mut outputs, group) = convert().inspect_err(|_| self.skip(py))?;
@@ -185,7 +194,8 @@ impl Group {
         background: bool,
     ) -> PyResult<(Option<Work>, usize)> {
         let (py, (peer, tag)) = (tensor.py(), job::options::<(Option<usize>, i64)>(route)?);
-        let (tensor, group) = (import("message", tensor, !is_send)?, self.with_timeout(py, timeout)?);
+        let (tensor, group) =
+            (import("message", tensor, !is_send, background)?, self.with_timeout(py, timeout)?);
         let to = || peer.ok_or_else(|| raise(py, ErrorKind::Usage, "say which rank to send to"));
         let to = if is_send { Some(to()?) } else { None };
         if background {

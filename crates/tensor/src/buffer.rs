@@ -1,13 +1,12 @@
 use std::any::Any;
 use std::fmt;
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use memmap2::MmapMut;
 use weightplane_base::Result;
 
-use crate::{TensorError, recycling};
+use crate::{Pages, TensorError};
 
 /// Where a buffer's memory is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -180,76 +179,5 @@ impl From<Pages> for Buffer {
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} bytes on {}", self.len, self.device)
-    }
-}
-
-/// Host memory straight from the system: aligned for direct I/O, and in huge pages where
-/// they are offered, since page faults cost a load more than its copying does.
-pub struct Pages {
-    /// `None` only once this is being dropped.
-    map: Option<MmapMut>,
-    used: Range<usize>,
-    is_recycled: bool,
-}
-
-impl Pages {
-    /// Allocates `len` bytes of zeros.
-    pub fn zeroed(len: u64) -> Result<Self> {
-        const HUGE_PAGE: usize = 2 << 20;
-        let bytes = len;
-        let len = usize::try_from(len).unwrap_or(usize::MAX);
-        let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
-        let map = MmapMut::map_anon(len.saturating_add(slack))
-            .map_err(|cause| TensorError::Allocation { bytes, cause })?;
-        let start = if slack > 0 { map.as_ptr().align_offset(HUGE_PAGE) } else { 0 };
-        #[cfg(target_os = "linux")]
-        if slack > 0 {
-            // Only a hint: small pages work as well, more slowly.
-            let _ = map.advise_range(memmap2::Advice::HugePage, start, len);
-        }
-        Ok(Self { map: Some(map), used: start..start + len, is_recycled: false })
-    }
-
-    /// `len` bytes for work that is repeated with the same sizes: memory that such work has freed, if there
-    /// is any, since zeroing new pages can take as long as the work. Write each byte before reading it.
-    pub fn recycled(len: u64) -> Result<Self> {
-        let mut pages = match recycling::take(len) {
-            Some((map, used)) => Self { map: Some(map), used, is_recycled: false },
-            None => Self::zeroed(len)?,
-        };
-        pages.is_recycled = true;
-        Ok(pages)
-    }
-
-    /// Maps all of `file`, copy-on-write: its pages are the page cache's until they are written.
-    ///
-    /// # Safety
-    /// The file must not be written or truncated while the pages, or buffers of them, live.
-    pub unsafe fn of_file(file: &std::fs::File) -> std::io::Result<Self> {
-        // SAFETY: the caller keeps the file as it is.
-        let map = unsafe { memmap2::MmapOptions::new().no_reserve_swap().map_copy(file) }?;
-        Ok(Self { used: 0..map.len(), map: Some(map), is_recycled: false })
-    }
-}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        if let Some(map) = self.map.take().filter(|_| self.is_recycled) {
-            recycling::give(map, self.used.clone());
-        }
-    }
-}
-
-impl Deref for Pages {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.map.as_deref().unwrap_or_default()[self.used.clone()]
-    }
-}
-
-impl DerefMut for Pages {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.map.as_deref_mut().unwrap_or_default()[self.used.clone()]
     }
 }

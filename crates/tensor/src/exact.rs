@@ -83,6 +83,8 @@ fn prefetch(_address: *const u8) {
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]
 #[must_use]
 pub fn narrow(wide: &[f64], dtype: Dtype, bytes: &mut [u8]) -> bool {
+    // As for the inputs. Without this the stores wait for memory while nothing else goes on.
+    (0..bytes.len()).step_by(64).for_each(|line| prefetch(bytes.as_ptr().wrapping_add(AHEAD + line)));
     let mut is_finite = true;
     match dtype {
         Dtype::F64 => {

@@ -53,7 +53,7 @@ pub use verify::{Verified, VerifyOptions, verify};
 pub use weightplane_base::{Control, Error, ErrorKind, Fault, Progress, Result, abridged};
 pub use weightplane_checkpoint::Checkpoints;
 pub use weightplane_collective::{self as collective, Group, GroupOptions, ReduceOp};
-pub use weightplane_cuda::{CudaError, to_device, to_host};
+pub use weightplane_cuda::{CudaError, set_aside, to_device, to_host};
 pub use weightplane_formats::Written;
 pub use weightplane_shard::bundle::SetRecord;
 pub use weightplane_shard::{Degrees, SchemeSummary};

@@ -141,9 +141,7 @@ class Balancer:
         if _device_of(picks) != "cpu":
             # From torch's allocator, so that a graph can capture the call.
             routed = picks.new_empty(picks.shape)
-            given = (_arguments.lend("picks", picks.contiguous()), _arguments.lend("slots", routed))
-            self._use_current_stream()
-            self._native.route_into(whole("layer", layer), *given)
+            self._native.route_into(whole("layer", layer), picks.contiguous(), routed)
             return routed
         framework, lent = _arguments.framework_of(picks), _arguments.lend("picks", picks)
         return _arguments.adopt(

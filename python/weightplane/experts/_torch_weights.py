@@ -31,7 +31,7 @@ def pool(
     """All experts of the module at `path`, whose own are `stacked`, from the runs that the ranks hold."""
     pooled, ones = {}, [1] * ranks
     for name, whole in stacked.items():
-        run = share[f"{path}.{name}"]
+        run = share[f"{path}.{name}"].to(whole.device)
         counts = exchange(torch.full([ranks], len(run), device=run.device), ones, ones).tolist()
         if (sum(counts), *run.shape[1:]) != whole.shape or run.dtype != whole.dtype:
             raise MismatchError(

@@ -33,6 +33,19 @@ impl Gpu {
         Ok(Some(Self { stream, captured: BTreeSet::new(), side: Arc::new(SideStream::new(stream)?), totals }))
     }
 
+    /// The counts and the events are right only if all that the pass does is in one order. A capture runs
+    /// nothing, and its replays take the order of the stream that they are launched on.
+    pub(super) fn switch_to(&mut self, stream: Stream) -> Result<()> {
+        if stream.device() != self.stream.device()
+            && !stream.is_capturing()?
+            && !self.stream.is_capturing()?
+        {
+            stream.follow_stream(self.stream)?;
+        }
+        self.stream = stream;
+        Ok(())
+    }
+
     pub(super) fn mirror(&self, layer: usize, slots: usize) -> Result<Mirror> {
         let (experts, device) = (self.totals.shape()[1], self.totals.device());
         let len = 4 * (2 * experts + slots as u64);

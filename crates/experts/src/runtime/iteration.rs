@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use weightplane_base::{Control, Result};
-use weightplane_cuda::{CudaError, Routing, Stream};
+use weightplane_cuda::{Routing, Stream};
 use weightplane_formats::json;
 use weightplane_tensor::{Tensor, checksum};
 
@@ -106,6 +106,7 @@ impl Balancer {
         let Some(stream) = Stream::of(picks.device())?.filter(|_| is_fused) else {
             return weightplane_cuda::write_back(&self.route(layer, picks)?, routed);
         };
+        self.gpu.as_mut().map_or(Ok(()), |gpu| gpu.switch_to(stream))?;
         if !self.is_captured(layer)? {
             self.iteration("route in", layer, Progress::Entered)?;
         }
@@ -124,7 +125,7 @@ impl Balancer {
         self.iteration("leave", layer, Progress::Entered)?;
         self.release(layer)?;
         self.iteration("leave", layer, Progress::Entered)?.progress[layer] = Progress::Left;
-        if self.gpu.as_ref().is_none_or(|gpu| !gpu.captured.contains(&layer)) {
+        if !self.is_in_graph(layer) {
             self.update(layer);
         }
         Ok(())
@@ -150,6 +151,10 @@ impl Balancer {
         Ok(is_capturing)
     }
 
+    fn is_in_graph(&self, layer: usize) -> bool {
+        self.gpu.as_ref().is_some_and(|gpu| gpu.captured.contains(&layer))
+    }
+
     fn offset(&self) -> usize {
         if self.options.offset_by_rank { self.options.rank } else { 0 }
     }
@@ -166,12 +171,14 @@ impl Balancer {
             let state = format!("layer {layer} has not been left");
             return Err(BalancerError::OutOfTurn { action: action.to_string(), state }.into());
         }
-        if self.gpu.as_ref().map_or(Ok(false), |gpu| gpu.stream.is_capturing())? {
-            return Err(CudaError::Capturing.into());
-        }
+        self.gpu.as_ref().map_or(Ok(()), |gpu| gpu.stream.refuse_capture())?;
         // A layer that did not run here may have run on another rank, so it takes its turn all the same.
         for layer in iteration.waiting.clone() {
             self.layer(layer, control)?;
+            // A backward pass may be queued that reads the slots. A replay has marked its own place.
+            if !self.is_in_graph(layer) {
+                self.release(layer)?;
+            }
             self.update(layer);
         }
         // A replay waits only for the copies that are queued before it is launched.

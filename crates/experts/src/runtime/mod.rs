@@ -119,12 +119,13 @@ impl Balancer {
         Ok(())
     }
 
-    /// Says which stream the pass is on from now on. At first it is that of the slots.
+    /// Says which stream the pass is on from now on. At first it is that of the slots. The new one
+    /// waits for what the last has queued.
     pub fn use_stream(&mut self, stream: StreamId) -> Result<()> {
         if let Some(gpu) = &mut self.gpu
             && let Device::Cuda { index, .. } = gpu.stream.device()
         {
-            gpu.stream = Stream::of(Device::Cuda { index, stream })?.unwrap_or(gpu.stream);
+            gpu.switch_to(Stream::of(Device::Cuda { index, stream })?.unwrap_or(gpu.stream))?;
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ use weightplane::{Control, Result, StreamId};
 use super::arrays::{self, GivenPlacement, Lent, lift};
 use crate::callback::attached;
 use crate::job::{self, Object};
+use crate::tensors::import_named;
 
 /// Python lends it to one call at a time. The mutex only makes it `Sync`, and is never locked.
 #[pyclass]
@@ -143,8 +144,11 @@ impl Balancer {
         arrays::export(py, Ok(slots), like)
     }
 
-    fn route_into(&mut self, py: Python<'_>, layer: usize, picks: Lent, mut routed: Lent) -> PyResult<()> {
-        self.run(py, |inner| inner.route_into(layer, &picks.0, &mut routed.0))
+    /// The tensors come as they are, since lending them would take longer than the kernel does.
+    fn route_into(&mut self, layer: usize, picks: &Object<'_>, routed: &Object<'_>) -> PyResult<()> {
+        let (py, picks) = (picks.py(), import_named("picks", picks, None, false)?);
+        let mut routed = import_named("slots", routed, None, true)?;
+        self.run(py, |inner| inner.route_into(layer, &picks, &mut routed))
     }
 
     fn use_stream(&mut self, py: Python<'_>, handle: usize) -> PyResult<()> {

@@ -178,6 +178,26 @@ fn passes_and_replays_see_what_a_pass_on_the_host_does() {
 }
 
 #[test]
+fn experts_move_only_after_a_backward_pass_that_is_queued() {
+    let (device, _turn) = gpu();
+    run_ahead(true);
+    let (mut model, control, mut moves) = (Model::new(device, true), Control::default(), 0);
+    for step in 0..4 {
+        model.balancer.begin(2 * step, Switches { statistics: true, updates: false }).unwrap();
+        model.pass();
+        model.balancer.end(2 * step, &mut sum, &control).unwrap();
+        let slots = || model.layers.iter().flat_map(|layer| &layer.slots);
+        let (before, read): (Vec<_>, Vec<_>) = slots().map(|slot| (values(slot), blank(slot))).unzip();
+        slots().zip(&read).for_each(|(slot, read)| queue_copy(slot.buffer(), read.buffer()));
+        model.balancer.begin(2 * step + 1, Switches { statistics: false, updates: true }).unwrap();
+        model.balancer.end(2 * step + 1, &mut sum, &control).unwrap();
+        moves = model.balancer.copied(&control).unwrap().1;
+        assert!(read.iter().map(values).eq(before));
+    }
+    assert!(moves > 0);
+}
+
+#[test]
 fn a_pass_does_not_wait_for_the_gpu() {
     let (device, _turn) = gpu();
     let (mut model, before) = (Model::new(device, true), counts());

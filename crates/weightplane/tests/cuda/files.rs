@@ -77,7 +77,8 @@ fn collectives_and_messages() {
                 ..Launch::default()
             };
             let group = Group::join(&launch, GroupOptions::default()).unwrap();
-            let mut summed = [floats(rank as f32 + 1.0, LIES[3 * rank], device)];
+            let mut summed =
+                [weightplane::set_aside(floats(rank as f32 + 1.0, LIES[3 * rank], device)).unwrap()];
             group.call(&Call::AllReduce { op: ReduceOp::Sum }, &[], &mut summed).unwrap();
             let mut gathered = [Lie::Packed, Lie::Pitched].map(|lie| floats(0.0, lie, device));
             group

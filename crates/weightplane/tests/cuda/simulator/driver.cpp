@@ -154,9 +154,14 @@ CALL(cuMemAlloc_v2, u64 *address, u64 len) {
     return with_device_memory([&] { memset((void *)*address, 0xcd, len); }), SUCCESS;
 }
 
-CALL(cuMemFree_v2, u64 address) {
+CALL(cuCtxSynchronize) {
     ENTER;
     for (Stream *stream : streams) reach(end_of(stream));
+    return waits++, SUCCESS;
+}
+
+CALL(cuMemFree_v2, u64 address) {
+    ENTER;
     madvise((void *)address, ranges.at(address) - address, MADV_DONTNEED);
     return ranges.erase(address), SUCCESS;
 }
