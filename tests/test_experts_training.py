@@ -117,6 +117,21 @@ def test_a_checkpoint_fits_balanced_and_unbalanced_models_alike(tmp_path, as_lis
             model.load_state_dict(dense(other))
 
 
+@pytest.mark.parametrize("how", ["load", "load_into", "patch"])
+def test_weights_that_are_filled_in_place_reach_the_slots(tmp_path, how):
+    model, new = new_model(1), new_model(2)
+    wp.save(new, path := tmp_path / "new.safetensors")
+    patch = wp.patch.make(model, new)
+    with balance(model, slots=9):
+        if how == "load":
+            wp.load(path, into=model)
+        elif how == "load_into":
+            wp.load_into(model, path)
+        else:
+            wp.patch.apply(model, patch)
+        torch.testing.assert_close(model(PROMPT).logits, new(PROMPT).logits)
+
+
 if __name__ == "__main__":
     dist.init_process_group("weightplane")
     rank, model, plain = dist.get_rank(), new_model(), new_model()

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 from . import _native, _options, _weights
 from ._errors import UsageError
-from ._memory import HasStateDict, _as_dict, _lend, _like, load
+from ._memory import HasStateDict, _as_dict, _hand_back, _lend, _like, load
 from ._options import Path, Size
 from ._weights import Framework, Given, Weights
 
@@ -105,17 +105,8 @@ def load_into(
     targets = _weights.flat(state)
     options = {"fill": {"strict": strict, "cast": cast}, "open": {"key": key}}
     report = _native.average.load_into(_lend(targets, writable=True), Given.of(weights).native, options)
-    if hasattr(target, "load_state_dict") and not _are_its_own(target, targets):
-        target.load_state_dict(state)
+    _hand_back(target, state, targets)
     return Loaded(**report)
-
-
-def _are_its_own(module: Any, tensors: dict[str, Any]) -> bool:
-    """A `state_dict` of the user's own may return copies, which then have to be handed back."""
-    if not hasattr(module, "buffers"):
-        return False
-    own = {tensor.data_ptr() for tensor in (*module.parameters(), *module.buffers())}
-    return all(hasattr(tensor, "data_ptr") and tensor.data_ptr() in own for tensor in tensors.values())
 
 
 class Aggregator:

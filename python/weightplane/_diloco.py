@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _weights
-from ._average import _are_its_own, diff, load_into
+from ._average import diff, load_into
 from ._errors import GroupError, UsageError
 from ._group import Group
+from ._memory import _are_its_own
 from ._outer import OuterOptimizer, buffers_of
 
 

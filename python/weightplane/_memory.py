@@ -59,6 +59,7 @@ def load(
         return tensors
     targets = _as_dict(into)
     _native.load_into(model, *_lend(targets, writable=True), options)
+    _hand_back(into, targets, targets)
     return targets
 
 
@@ -90,6 +91,20 @@ def _as_dict(tensors: Mapping[str, Any] | HasStateDict) -> dict[str, Any]:
     if hasattr(tensors, "state_dict"):
         return dict(tensors.state_dict())
     raise UsageError(f"expected a dict of tensors or a module, not {type(tensors).__name__}")
+
+
+def _hand_back(target: Any, state: dict[str, Any], tensors: dict[str, Any]) -> None:
+    """Have `target` take its `state`, whose `tensors` were filled, unless those are its own."""
+    if hasattr(target, "load_state_dict") and not _are_its_own(target, tensors):
+        target.load_state_dict(state)
+
+
+def _are_its_own(module: Any, tensors: dict[str, Any]) -> bool:
+    """A `state_dict` of the user's own may return copies, which then have to be handed back."""
+    if not hasattr(module, "buffers"):
+        return False
+    own = {tensor.data_ptr() for tensor in (*module.parameters(), *module.buffers())}
+    return all(hasattr(tensor, "data_ptr") and tensor.data_ptr() in own for tensor in tensors.values())
 
 
 def _adapter(framework: str, part: str = "") -> Any:

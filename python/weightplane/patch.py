@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, Unpack
 from . import _layouts, _native, _options, reports
 from ._errors import PartialWrite, UnsupportedError, UsageError
 from ._layouts import Layout
-from ._memory import HasStateDict, _as_dict, _device_of, _lend, _like
+from ._memory import HasStateDict, _as_dict, _device_of, _hand_back, _lend, _like
 from ._options import Path, Size
 from ._state import framework
 
@@ -76,6 +76,7 @@ def apply(
             raise PartialWrite(f"{error}; the others were patched") from error
         for name in removed:
             del tensors[name]
+    _hand_back(tensors, own, own)
 
 
 def make_file(
