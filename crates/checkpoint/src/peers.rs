@@ -169,13 +169,14 @@ impl<'a> Peers<'a> {
         own: Result<T>,
         judge: impl FnOnce(Vec<T>) -> Result<(U, Vec<U>)>,
     ) -> Result<U> {
-        let (round, heard) = (self.round, self.hear(board));
+        let (round, heard) = (self.round, self.hear::<T>(board));
         let has_heard_all = heard.is_ok();
         if has_heard_all {
             // Whoever has spoken in this round has heard the last.
             self.posted.drain(..).try_for_each(|posted| posted.remove(board))?;
         }
-        let all = own.and_then(|own| Ok((own, heard?))).map_err(|error| (0, error.to_string(), error));
+        let others = heard.and_then(|all| all.into_iter().collect::<Result<Vec<_>>>());
+        let all = own.and_then(|own| Ok((own, others?))).map_err(|error| (0, error.to_string(), error));
         let all = all.and_then(|(own, others)| {
             let value = |(said, rank): (Said<T>, usize)| {
                 said.map_err(|it| {
@@ -205,12 +206,13 @@ impl<'a> Peers<'a> {
         told.map(|()| own)
     }
 
-    /// What the ranks from 1 on say in this round.
-    fn hear<T: DeserializeOwned>(&self, board: &dyn Coordinator) -> Result<Vec<Said<T>>> {
-        let hear = |rank| {
+    /// What the ranks from 1 on say in this round. All are heard even if their values are of another type,
+    /// as they are when rank 0 has failed before a call's first round.
+    fn hear<T: DeserializeOwned>(&self, board: &dyn Coordinator) -> Result<Vec<Result<Said<T>>>> {
+        let hear = |rank: usize| -> Result<Result<Said<T>>> {
             let (posted, said) = self.wait(board, &format!("{}/{rank}", self.round), rank)?;
             posted.remove(board)?;
-            parse(&said)
+            Ok(parse(&said))
         };
         (1..self.world).map(hear).collect()
     }
