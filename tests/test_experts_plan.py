@@ -127,6 +127,8 @@ def test_groups_that_cannot_stay_on_nodes_are_spread(windows):
         ({"slots": 1 << 40}, wp.UnsupportedError, "limit of 8192"),
         ({"nodes": 3}, wp.LayoutError, "4 GPUs cannot be divided evenly among 3 nodes"),
         ({"nodes": 2, "groups": 6}, wp.LayoutError, "8 experts cannot be divided evenly among 6 groups"),
+        ({"groups": 2}, wp.UsageError, "give nodes too"),
+        ({"budget": 2}, wp.UsageError, "give current too"),
         ({"dead": [4]}, wp.UsageError, "GPU 4 is marked dead"),
         ({"dead": [0, 1]}, wp.LayoutError, "the live GPUs have 6"),
         ({"dead": np.array([False, True, False, False])}, wp.UsageError, "not a flag for each"),

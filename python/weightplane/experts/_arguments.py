@@ -29,6 +29,8 @@ def real(name: str, value: float | None) -> float | None:
 def cluster(
     gpus: int, slots: int, nodes: int | None, groups: int | None, dead: Iterable[int]
 ) -> dict[str, Any]:
+    if groups is not None and nodes is None:
+        raise UsageError("groups keeps runs of experts on one node each; give nodes too, or leave groups out")
     given = dead.tolist() if hasattr(dead, "tolist") else dead
     if not isinstance(given, Iterable):
         raise UsageError(f"dead must list the numbers of GPUs, not be {dead!r}")

@@ -20,7 +20,7 @@ def replan(
     budget: int | None = None,
 ) -> torch.Tensor:
     # Once an engine has added or removed GPUs, its old map no longer says what is where.
-    is_usable = current is not None and current.shape == (loads.shape[-2], slots)
+    usable = current.cpu() if current is not None and current.shape == (loads.shape[-2], slots) else None
     is_grouped = bool(groups and nodes > 1 and groups % nodes == 0)
     placement = plan(
         loads.cpu(),
@@ -29,8 +29,8 @@ def replan(
         nodes=nodes if is_grouped else None,
         groups=groups if is_grouped else None,
         dead=dead,
-        current=current.cpu() if current is not None and is_usable else None,
+        current=usable,
         tolerance=tolerance,
-        budget=budget,
+        budget=None if usable is None else budget,
     )
     return torch.asarray(placement.slots)

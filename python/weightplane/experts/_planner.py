@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from .. import _native, _options
+from .._errors import UsageError
 from .._options import Path, Size
 from . import _arguments, _placement
 from ._placement import Placement
@@ -34,6 +35,8 @@ def plan(
     With neither, it comes within 0.8% of the engines' own planner, and leaves alone what the sampling
     `noise` of whole-numbered loads explains.
     """
+    if budget is not None and current is None:
+        raise UsageError("budget limits the copies from a placement; give current too, or leave budget out")
     options = {
         "cluster": _arguments.cluster(gpus, slots, nodes, groups, dead),
         "tolerance": _arguments.real("tolerance", tolerance),
