@@ -69,10 +69,14 @@ impl AverageOptions {
         }
         match &self.weights {
             None => Ok(vec![1.0; inputs.len()]),
-            Some(_) if self.rule != Rule::Mean => Err(usage("only the mean takes weights")),
-            Some(weights) if weights.len() != inputs.len() => {
-                Err(usage(format!("there are {} weights for {} models", weights.len(), inputs.len())))
+            Some(_) if self.rule != Rule::Mean => {
+                Err(usage("only the mean takes weights; leave out the weights or the rule"))
             }
+            Some(weights) if weights.len() != inputs.len() => Err(usage(format!(
+                "there are {} weights for {} models; give one for each",
+                weights.len(),
+                inputs.len()
+            ))),
             Some(weights) => {
                 weights
                     .iter()

@@ -7,7 +7,9 @@ use weightplane_base::{ErrorKind, Fault};
 pub enum ExpertsError {
     #[error("{name} must be {expected}, not {found}")]
     BadSetting { name: &'static str, expected: &'static str, found: String },
-    #[error("{count} {what} cannot be divided evenly among {parts} {among}")]
+    #[error(
+        "{count} {what} cannot be divided evenly among {parts} {among}; make the first a multiple of the second"
+    )]
     Uneven { count: usize, what: &'static str, parts: usize, among: &'static str },
     #[error("GPU {gpu} is marked dead, but the GPUs are numbered 0 to {last}")]
     NoSuchGpu { gpu: usize, last: usize },

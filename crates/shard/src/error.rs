@@ -13,7 +13,7 @@ pub enum LayoutError {
     #[error("there is no {asked}; the workers are {}", abridged(.workers))]
     NoSuchWorker { asked: String, workers: Vec<String> },
     #[error(
-        "{model} has {layers} numbered layers, too few for {workers} workers or stages of one layer each"
+        "{model} has {layers} numbered layers, too few for {workers} workers or stages of one layer each; ask for fewer"
     )]
     TooFewLayers { model: String, layers: usize, workers: usize },
     #[error(

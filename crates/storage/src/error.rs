@@ -21,7 +21,7 @@ pub enum StorageError {
     TooLarge { path: String, len: u64, limit: u64 },
     #[error("{path} is not valid text; save it as UTF-8")]
     NotText { path: String },
-    #[error("{path} is truncated: expected {expected} bytes, found {found}")]
+    #[error("{path} is truncated: expected {expected} bytes, found {found}; copy or fetch it again")]
     Truncated { path: String, expected: u64, found: u64 },
     #[error("{path} changed while it was being read; run again once nothing is writing to it")]
     Changed { path: String },

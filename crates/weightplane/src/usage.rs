@@ -23,6 +23,8 @@ pub enum UsageError {
     KeyInBundles { model: String },
     #[error("{text:?} is not a type that floats can be cast to; choose one of {known}")]
     BadDtype { text: String, known: String },
+    #[error("{store} holds a model's weights; name a store or a new folder first, and then the model")]
+    ModelAsStore { store: String },
     #[error("the path is empty")]
     EmptyPath,
 }

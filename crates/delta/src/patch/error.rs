@@ -5,7 +5,7 @@ use weightplane_base::{ErrorKind, Fault, abridged};
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message says what its variant and fields mean")]
 pub enum PatchError {
-    #[error("{patch} is not a Weightplane patch")]
+    #[error("{patch} is not a Weightplane patch; give one that `patch make` wrote")]
     NotAPatch { patch: String },
     #[error("{patch} is in version {found} of the patch format, and this release reads version {supported}")]
     Version { patch: String, found: u32, supported: u32 },

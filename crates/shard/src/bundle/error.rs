@@ -7,13 +7,15 @@ use crate::SchemeSummary;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message says what its variant and fields mean")]
 pub enum BundleError {
-    #[error("{path} is neither a bundle nor a folder of bundles written by Weightplane")]
+    #[error(
+        "{path} is neither a bundle nor a folder of bundles written by Weightplane; for any other model, use convert"
+    )]
     NotABundle { path: String },
     #[error("{path} is damaged: {problem}")]
     Inconsistent { path: String, problem: String },
     #[error("{path} is truncated or damaged: expected {expected} bytes, found {found}")]
     WrongSize { path: String, expected: u64, found: u64 },
-    #[error("the set of bundles is incomplete: {} of its {workers} {} missing ({})", .missing.len(), if .missing.len() == 1 { "is" } else { "are" }, abridged(.missing))]
+    #[error("the set of bundles is incomplete: {} of its {workers} {} missing ({}); give all of them", .missing.len(), if .missing.len() == 1 { "is" } else { "are" }, abridged(.missing))]
     Missing { missing: Vec<String>, workers: usize },
     #[error("{first} and {second} are both the bundle of worker {worker:?}; give one of them")]
     Repeated { first: String, second: String, worker: String },

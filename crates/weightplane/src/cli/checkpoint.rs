@@ -7,15 +7,17 @@ use std::time::{Duration, UNIX_EPOCH};
 use clap::{Args, Subcommand, ValueEnum};
 use serde::Serialize;
 use weightplane_base::abridged;
+use weightplane_formats::holds_model;
 
 use super::args::{MODEL_HELP, OpenArgs, parse_rename};
 use super::patch::ReceiverArgs;
 use super::report::{Report, count, listed, moved, paragraph, size, table};
 use crate::checkpoint::{
-    self, ExportOptions, Exported, ImportOptions, Imported, Kind, Pruned, Retention, SaveOptions, Saved,
-    SsdOptions, StepSummary, StoreOptions, VersionRecord,
+    self, Checkpoints, ExportOptions, Exported, ImportOptions, Imported, Kind, Pruned, Retention,
+    SaveOptions, Saved, SsdOptions, StepSummary, StoreOptions, VersionRecord,
 };
-use crate::{Control, Result, patch};
+use crate::open::locate;
+use crate::{Control, Result, UsageError, patch};
 
 #[derive(Subcommand)]
 pub(super) enum CheckpointCommand {
@@ -39,15 +41,20 @@ pub(super) enum CheckpointCommand {
         open: OpenArgs,
     },
     /// List the kept steps
-    List { store: PathBuf },
+    List {
+        /// The store: a folder or URL
+        store: PathBuf,
+    },
     /// Remove old steps, and whatever crashes and rollbacks left
     Prune {
+        /// The store: a folder or URL
         store: PathBuf,
         #[command(flatten)]
         retention: RetentionArgs,
     },
     /// Rewrite a step as a base, which restores faster and needs no earlier step's files
     Compact {
+        /// The store: a folder or URL
         store: PathBuf,
         /// The step [default: the latest]
         #[arg(long, value_name = "N")]
@@ -90,6 +97,7 @@ enum ExportFormat {
 
 #[derive(Args)]
 pub(super) struct ExportArgs {
+    /// The store: a folder or URL
     store: PathBuf,
     /// The step [default: the latest]
     #[arg(long, value_name = "N")]
@@ -143,6 +151,11 @@ pub(super) fn run(command: CheckpointCommand, control: Control) -> Result<Box<dy
     let options = StoreOptions { control: control.clone(), ..StoreOptions::default() };
     Ok(match command {
         CheckpointCommand::Save { store, model, step, patches, retention, receivers, open } => {
+            // Once a folder is a store, it can no longer be opened as a model.
+            let location = locate(&store, &control)?;
+            if !Checkpoints::is_at(&location)? && holds_model(&location)? {
+                return Err(UsageError::ModelAsStore { store: location.to_string() }.into());
+            }
             let layouts = patch::receivers(&receivers.resolve(), &control)?;
             let saving =
                 SaveOptions { patches: patches || !layouts.is_empty(), layouts, ..SaveOptions::default() };
