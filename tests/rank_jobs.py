@@ -161,6 +161,19 @@ def fixture(folder):
     store.save(2, state | {"users": update, "epoch": (2, b"x")}, files={"config.json": b"{}"})
 
 
+def fixture_in_parts(folder):
+    """Wrote tests/fixtures/store-v1-parts, on three ranks."""
+    store, weight = wp.Checkpoints(folder, patches=True), torch.arange(768.0).reshape(6, 128)
+    for step in (1, 2):
+        weight[:4, 0] = -step
+        state = {
+            "rows": distribute_tensor(weight.clone(), mesh, [Shard(0)]),
+            "columns": distribute_tensor(torch.arange(12.0).reshape(2, 6), mesh, [Shard(1)]),
+            "whole": torch.ones(2),
+        }
+        store.save(step, state)
+
+
 globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
 dist.barrier()
 # Gloo's threads sometimes free a tensor while Python shuts down, which aborts the process.

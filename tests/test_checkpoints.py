@@ -349,6 +349,7 @@ def test_a_step_is_a_model_for_every_command(cli, tmp_path, store, path, model, 
 
 def test_the_command_saves_lists_compacts_and_prunes(cli, path, model):
     assert "does not exist" in cli.fails("checkpoint", "list", path)
+    assert "name a store" in cli.fails("checkpoint", "save", model, model, "--step", 0, status=2)
     assert "as a base" in cli("checkpoint", "save", path, model, "--step", 0)
     assert cli.json("checkpoint", "save", path, model, "--step", 5)["bytes"] == 0
     assert cli("checkpoint", "list", path).splitlines()[2].split()[:3] == ["5", "delta", "0"]
@@ -420,3 +421,14 @@ def test_a_store_of_format_1_opens():
     assert state["users"].columns["embedding"].tolist() == [[-3, -3], [50, 50]]
     assert store.load(1)["users"].keys.tolist() == [-4, -3, 0, 1, 4, 5]
     assert store.files() == {"config.json": b"{}"}
+
+
+def test_a_store_whose_manifests_are_in_parts_opens():
+    store = wp.Checkpoints(Path(__file__).parent / "fixtures/store-v1-parts")
+    assert wp.verify(store.path)["steps"] == [1, 2]
+    for step in (1, 2):
+        rows = torch.arange(768.0).reshape(6, 128)
+        rows[:4, 0] = -step
+        saved = {"rows": rows, "columns": torch.arange(12.0).reshape(2, 6), "whole": torch.ones(2)}
+        assert_same(store.load(step), saved)
+        assert_same(store.load(step, into={name: each * 0 for name, each in saved.items()}), saved)
