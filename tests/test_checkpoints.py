@@ -350,6 +350,9 @@ def test_a_step_is_a_model_for_every_command(cli, tmp_path, store, path, model, 
 def test_the_command_saves_lists_compacts_and_prunes(cli, path, model):
     assert "does not exist" in cli.fails("checkpoint", "list", path)
     assert "name a store" in cli.fails("checkpoint", "save", model, model, "--step", 0, status=2)
+    with pytest.raises(wp.UsageError, match="holds a model's weights"):
+        wp.Checkpoints(model).save(0, {"epoch": 1})
+    assert "at least 1" in cli.fails("checkpoint", "prune", path, "--keep", 0, status=2)
     assert "as a base" in cli("checkpoint", "save", path, model, "--step", 0)
     assert cli.json("checkpoint", "save", path, model, "--step", 5)["bytes"] == 0
     assert cli("checkpoint", "list", path).splitlines()[2].split()[:3] == ["5", "delta", "0"]

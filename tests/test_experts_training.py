@@ -9,6 +9,7 @@ from helpers import assert_same
 from launch import run_ranks
 
 import weightplane as wp
+from weightplane.experts._torch_weights import pool
 from weightplane.experts.torch import balance
 
 EAGER = {"slots": 10, "updates_per_iteration": 3, "decay": 0.5, "noise": 0}
@@ -71,6 +72,10 @@ def test_activation_checkpointing_is_refused():
         model(PROMPT).logits.sum().backward()
 
 
+def exchanger(group):
+    return lambda rows, sent, received: group.all_to_all(rows, send_rows=sent, receive_rows=received)
+
+
 def test_ranks_pool_uneven_shares(tmp_path):
     whole, models = new_model(), [new_model(seed) for seed in range(2)]
     whole.save_pretrained(tmp_path)
@@ -79,7 +84,10 @@ def test_ranks_pool_uneven_shares(tmp_path):
         model = models[group.rank]
         with pytest.raises(wp.MismatchError, match=r"the ranks hold \[7, 7\] experts.*ep=2"):
             balance(model, weights=wp.load(tmp_path), group=group, **EAGER)
-        with balance(model, weights=wp.load(tmp_path, ep=2, rank=group.rank), group=group, **EAGER):
+        own = wp.load(tmp_path, ep=2, rank=group.rank)
+        with pytest.raises(wp.MismatchError, match="ranks 0 and 1 hold the same experts"):
+            pool({"x.w": torch.arange(2.0)}, "x", {"w": torch.empty(4)}, exchanger(group), 2)
+        with balance(model, weights=own, group=group, **EAGER):
             assert_same(model.state_dict(), whole.state_dict())
             torch.testing.assert_close(model(PROMPT).logits, whole(PROMPT).logits)
 

@@ -317,3 +317,13 @@ def test_tables_of_many_batches_take_bounded_memory(cli, tmp_path, store, out, e
     expected = rows(np.arange(count), 0)
     expected["embedding"][::100] += 0.5
     assert_rows(rec.read_slices(out / "sparse-model.ckpt-2/users", ["embedding"]), expected)
+
+
+def test_python_does_what_the_command_does(cli, saved, store, export, out, tmp_path):
+    assert wp.import_recsdk(saved, store) == cli.json("checkpoint", "import", saved, tmp_path / "other")
+    cli(*export, "--step", 20, "--ssd", "--ranks", 2, "--ssd-from-key", 4)
+    report = wp.export_recsdk(store, again := tmp_path / "again", step=20, ssd_ranks=2, ssd_from_key=4)
+    assert [each["step"] for each in report["steps"]] == [0, 10, 20]
+    assert tree(again) == tree(out)
+    with pytest.raises(wp.UsageError, match="needs ssd_ranks"):
+        wp.export_recsdk(store, again, ssd_from_key=4)

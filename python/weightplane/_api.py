@@ -24,6 +24,7 @@ from ._memory import load, save
 from ._native import VERSION as __version__
 from ._outer import OuterOptimizer
 from ._pending import Pending
+from ._recsdk import export_recsdk, import_recsdk
 from ._tables import PerRank, Table, TableBatches, TableUpdate
 from ._tracker import RowTracker
 
@@ -59,6 +60,8 @@ __all__ = [
     "convert",
     "diff",
     "experts",
+    "export_recsdk",
+    "import_recsdk",
     "inspect",
     "load",
     "load_into",

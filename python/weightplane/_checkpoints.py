@@ -64,7 +64,7 @@ class Checkpoints:
             self.path, {"retention": self._retention, "world_readable": world_readable}
         )
         self._group, self._is_alone, self._timeout = group, world == 1, timeout
-        self._saving = {"never_compact": not auto_compact, "patches": patches}
+        self._saving = {"auto_compact": bool(auto_compact), "patches": patches}
         self._layouts = _layouts.resolve_all(layouts)
         if self._layouts and not patches:
             raise UsageError("layouts say how to cut patches, so they need patches=True")
@@ -232,7 +232,7 @@ class Checkpoints:
                         "the tracker has the changes since another version than this save follows. Use one "
                         "tracker for each store, and call its clear() after going back to an earlier step"
                     )
-        settings = self._saving | {"first_rank_wins": differences == "rank0"}
+        settings = self._saving | {"differences": differences}
         saved = self._store.save(number, flat, (settings, self._layouts), board, background)
         if not background:
             self._note_commit(saved)

@@ -108,6 +108,27 @@ class Pruned(TypedDict):
     in_progress: int
 
 
+class StepSummary(TypedDict):
+    step: int
+    kind: Literal["base", "delta"]
+    rows: int
+    ssd_rows: int
+
+
+class Imported(TypedDict):
+    steps: list[StepSummary]
+    skipped: list[str]
+    ssd_paths: list[str]
+    left_out: list[str]
+
+
+class Exported(TypedDict):
+    output: str
+    steps: list[StepSummary]
+    left_out: list[str]
+    warning: str | None
+
+
 class Patch(TypedDict):
     output: str
     bytes: int

@@ -15,6 +15,8 @@ pub enum CheckpointError {
         "step {step} already exists in {store}, or a later one does (the latest is {latest}); to go back, resume from an earlier step first"
     )]
     StepTaken { store: String, step: u64, latest: u64 },
+    #[error("{store} holds a model's weights; name a store or a new folder to save in")]
+    ModelAsStore { store: String },
     #[error(
         "another writer changed {store} meanwhile, so this was not committed; resume from its latest step"
     )]
@@ -120,6 +122,7 @@ impl Fault for CheckpointError {
             Self::NotAModel { .. }
             | Self::DuplicateName { .. }
             | Self::BadFileName { .. }
+            | Self::ModelAsStore { .. }
             | Self::Unsuitable { .. } => ErrorKind::Usage,
             Self::PeerFailed { .. } | Self::PeerSilent { .. } | Self::System { .. } => ErrorKind::Io,
             Self::Refused { kind, .. } => *kind,

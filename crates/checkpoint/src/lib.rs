@@ -30,7 +30,7 @@ pub use follow::{Followed, Follower, Relay};
 pub use log::{Kind, VersionRecord};
 pub use manifest::{Block, Body, Chain, Item};
 pub use restore::Restore;
-pub use save::{SaveOptions, Saved};
+pub use save::{Differences, SaveOptions, Saved};
 pub use state::{Batches, Entry, Key, Leaf, Shard, State};
 pub use store::{Checkpoints, Ranks};
 pub use table::TableReader;

@@ -20,6 +20,7 @@ mod _native {
 
     use pyo3::prelude::*;
     use pyo3::types::PyDict;
+    use weightplane::checkpoint::{self, ExportOptions, ImportOptions};
     use weightplane::{
         ConvertOptions, LoadOptions, MergeOptions, OpenOptions, SaveOptions, SplitOptions, VerifyOptions,
     };
@@ -88,6 +89,24 @@ mod _native {
             options,
             |all: &mut ConvertOptions| &mut all.open.control,
             |all| weightplane::convert(model, output, all),
+        )
+    }
+
+    #[pyfunction]
+    fn import_recsdk<'py>(folder: PathBuf, store: PathBuf, options: &Object<'py>) -> PyResult<Object<'py>> {
+        job::report(
+            options,
+            |all: &mut ImportOptions| &mut all.control,
+            |all| checkpoint::import_recsdk(folder, store, all),
+        )
+    }
+
+    #[pyfunction]
+    fn export_recsdk<'py>(store: PathBuf, output: PathBuf, options: &Object<'py>) -> PyResult<Object<'py>> {
+        job::report(
+            options,
+            |all: &mut ExportOptions| &mut all.control,
+            |all| checkpoint::export_recsdk(store, output, all),
         )
     }
 

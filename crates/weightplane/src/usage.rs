@@ -21,10 +21,8 @@ pub enum UsageError {
     BadSize { text: String },
     #[error("{model} is not nested: bundles hold one flat model, so there is no key to choose")]
     KeyInBundles { model: String },
-    #[error("{text:?} is not a type that floats can be cast to; choose one of {known}")]
+    #[error("{text:?} is not one of the types of floats; choose one of {known}")]
     BadDtype { text: String, known: String },
-    #[error("{store} holds a model's weights; name a store or a new folder first, and then the model")]
-    ModelAsStore { store: String },
     #[error("the path is empty")]
     EmptyPath,
 }

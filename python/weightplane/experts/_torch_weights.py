@@ -1,5 +1,6 @@
 """The weights of a balanced model, under the names and shapes that the unbalanced one has."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -39,7 +40,17 @@ def pool(
                 f"{run.dtype} {list(run.shape[1:])}; load each rank's weights with ep={ranks}"
             )
         pooled[name] = exchange(torch.cat([run] * ranks), [len(run)] * ranks, counts)
+        _check_differ(f"{path}.{name}", pooled[name].split(counts))  # type: ignore[no-untyped-call]
     return pooled
+
+
+def _check_differ(name: str, runs: Sequence[torch.Tensor]) -> None:
+    """A share does not say whose it is. Equal runs are harmless if their experts all are, too."""
+    for rank, (before, own) in enumerate(itertools.pairwise(runs), 1):
+        if len(own) and torch.equal(before, own) and not torch.equal(own, own[:1].expand_as(own)):
+            raise MismatchError(
+                f"ranks {rank - 1} and {rank} hold the same experts of {name}; each must load its own share"
+            )
 
 
 def keep_in_state(module: torch.nn.Module, host: Mapping[str, Any], balancer: Balancer, layer: int) -> None:

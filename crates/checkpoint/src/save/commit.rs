@@ -56,6 +56,10 @@ impl Start {
                 .flatten()
                 .any(|offer| offer.table.as_ref().is_some_and(|table| table.is_update));
             let (head, position) = (store.newest(heads)?, store.memory().position.clone());
+            // Once a folder is a store, it can no longer be opened as a model.
+            if head.number == 0 && weightplane_formats::holds_model(&store.log.root)? {
+                return Err(CheckpointError::ModelAsStore { store: store.log.root.to_string() }.into());
+            }
             let parent = choose_parent(store, &head, position, has_updates, control)?;
             Ok(Welcome { id: unique_id()?, head, parent })
         })?;

@@ -34,13 +34,13 @@ use crate::store::{Position, Store};
 use crate::{CheckpointError, Checkpoints, Ranks, State, VersionRecord};
 
 /// How to save.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(default)]
 pub struct SaveOptions {
-    /// Where ranks differ in a value or tensor that is not per rank, keep the lowest rank's copy.
-    pub first_rank_wins: bool,
-    /// Leave long chains of deltas as they are.
-    pub never_compact: bool,
+    /// What to do where ranks differ in a value or tensor that is not per rank.
+    pub differences: Differences,
+    /// Fold a table's deltas, and a tensor's patches, when they would make a restore slow. It is on by default.
+    pub auto_compact: bool,
     /// Write a tensor that has changed as a patch of the previous step's, where that is much smaller.
     /// The store then keeps a copy of this rank's share of a state in memory, to compare the next with.
     pub patches: bool,
@@ -49,6 +49,23 @@ pub struct SaveOptions {
     pub layouts: Vec<Receivers>,
     /// Free text, which the version has as a model.
     pub metadata: BTreeMap<String, String>,
+}
+
+impl Default for SaveOptions {
+    fn default() -> Self {
+        let (layouts, metadata) = Default::default();
+        Self { differences: Differences::Error, auto_compact: true, patches: false, layouts, metadata }
+    }
+}
+
+/// What a save does about ranks that should agree and do not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Differences {
+    /// It fails.
+    Error,
+    /// It keeps the lowest rank's copy.
+    Rank0,
 }
 
 /// A version that has been committed.

@@ -178,7 +178,7 @@ impl Patcher<'_> {
             let is_long =
                 before.is_some_and(|it| it.links.len() >= MAX_LINKS || it.bytes + bytes > whole(block));
             let (from, to) = (block.old.digest.clone(), block.new.digest.clone());
-            let folds = is_long && !self.options.never_compact;
+            let folds = is_long && self.options.auto_compact;
             writer.written.links.push(NewLink { from, to, file: file.clone(), tensor, bytes, folds });
         }
         Ok(())

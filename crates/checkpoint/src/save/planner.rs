@@ -90,7 +90,7 @@ impl<'a> Planner<'a> {
         versions: &Location,
     ) -> Result<Vec<Order>> {
         let (parent, world) = (self.parent, self.manifest.world);
-        let agreed = agree(offers, options.first_rank_wins)?;
+        let agreed = agree(offers, options.differences == super::Differences::Rank0)?;
         let tables = agreed.iter().filter_map(|agreed| Table::begin(agreed, parent, world));
         self.tables = tables.collect::<Result<_>>()?;
         self.check_bases(surveys, versions)?;
@@ -180,7 +180,7 @@ impl<'a> Planner<'a> {
     pub(super) fn chores(&mut self, options: &SaveOptions) -> Vec<Chores> {
         let mut chores: Vec<_> = (0..self.manifest.world).map(|_| Chores::default()).collect();
         for table in &mut self.tables {
-            table.hand_out(&mut chores, &self.leaders, !options.never_compact);
+            table.hand_out(&mut chores, &self.leaders, options.auto_compact);
         }
         chores.iter_mut().for_each(|chores| chores.describe_files(&self.manifest.files));
         chores

@@ -1,7 +1,8 @@
 //! The command line's grammar. Help and completions are made from it.
 
-use std::num::NonZeroUsize;
+use std::num::{IntErrorKind, NonZeroUsize, ParseIntError};
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 
@@ -27,7 +28,7 @@ pub(super) struct Cli {
     #[arg(long, global = true, help_heading = "General")]
     pub(super) json: bool,
     /// Worker threads [default: chosen from the cores and the storage]
-    #[arg(long, global = true, value_name = "N", help_heading = "General")]
+    #[arg(long, global = true, value_name = "N", value_parser = at_least_one::<NonZeroUsize>, help_heading = "General")]
     pub(super) threads: Option<NonZeroUsize>,
 }
 
@@ -207,4 +208,11 @@ impl LayoutArgs {
         let Self { workers, memory, topology, tp, pp, ep, families } = self;
         LayoutOptions { workers, memory, topology, tp, pp, ep, families }
     }
+}
+
+pub(super) fn at_least_one<T: FromStr<Err = ParseIntError>>(text: &str) -> Result<T, &'static str> {
+    text.parse().map_err(|error: ParseIntError| match error.kind() {
+        IntErrorKind::PosOverflow => "give a smaller number",
+        _ => "give a whole number, at least 1",
+    })
 }

@@ -44,7 +44,7 @@ pub(super) enum AverageCommand {
         output: OutputArgs,
         /// Leave out the reference's tensors that the model lacks
         #[arg(long)]
-        partial: bool,
+        no_strict: bool,
         #[command(flatten)]
         open: OpenArgs,
     },
@@ -58,7 +58,7 @@ pub(super) enum AverageCommand {
         output: OutputArgs,
         /// Keep the tensors that the diff lacks, and leave out those that only it has
         #[arg(long)]
-        partial: bool,
+        no_strict: bool,
         #[command(flatten)]
         open: OpenArgs,
     },
@@ -74,11 +74,12 @@ pub(super) fn run(command: AverageCommand, control: Control) -> Result<Written> 
                 output,
             )
         }
-        AverageCommand::Diff { local, reference, output, partial, open } => {
-            (average::diff(Model(local), Model(reference), !partial, &open.resolve(control.clone()))?, output)
-        }
-        AverageCommand::AddDiff { reference, diff, output, partial, open } => (
-            average::add_diff(Model(reference), Model(diff), !partial, &open.resolve(control.clone()))?,
+        AverageCommand::Diff { local, reference, output, no_strict, open } => (
+            average::diff(Model(local), Model(reference), !no_strict, &open.resolve(control.clone()))?,
+            output,
+        ),
+        AverageCommand::AddDiff { reference, diff, output, no_strict, open } => (
+            average::add_diff(Model(reference), Model(diff), !no_strict, &open.resolve(control.clone()))?,
             output,
         ),
     };

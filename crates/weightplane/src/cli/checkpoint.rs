@@ -7,17 +7,15 @@ use std::time::{Duration, UNIX_EPOCH};
 use clap::{Args, Subcommand, ValueEnum};
 use serde::Serialize;
 use weightplane_base::abridged;
-use weightplane_formats::holds_model;
 
-use super::args::{MODEL_HELP, OpenArgs, parse_rename};
+use super::args::{MODEL_HELP, OpenArgs, at_least_one, parse_rename};
 use super::patch::ReceiverArgs;
 use super::report::{Report, count, listed, moved, paragraph, size, table};
 use crate::checkpoint::{
-    self, Checkpoints, ExportOptions, Exported, ImportOptions, Imported, Kind, Pruned, Retention,
-    SaveOptions, Saved, SsdOptions, StepSummary, StoreOptions, VersionRecord,
+    self, ExportOptions, Exported, ImportOptions, Imported, Kind, Pruned, Retention, SaveOptions, Saved,
+    SsdOptions, StepSummary, StoreOptions, VersionRecord,
 };
-use crate::open::locate;
-use crate::{Control, Result, UsageError, patch};
+use crate::{Control, Result, patch};
 
 #[derive(Subcommand)]
 pub(super) enum CheckpointCommand {
@@ -121,7 +119,7 @@ pub(super) struct ExportArgs {
     #[arg(long, requires = "ranks")]
     ssd: bool,
     /// The number of ranks that will read the SSD tier
-    #[arg(long, value_name = "N", requires = "ssd")]
+    #[arg(long, value_name = "N", requires = "ssd", value_parser = at_least_one::<NonZeroU16>)]
     ranks: Option<NonZeroU16>,
     /// Put only the keys from this one up in the SSD tier [default: all]
     #[arg(long, value_name = "KEY", requires = "ssd", allow_negative_numbers = true)]
@@ -134,10 +132,10 @@ pub(super) struct ExportArgs {
 #[derive(Args)]
 pub(super) struct RetentionArgs {
     /// Keep only the last N steps [default: all]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = at_least_one::<NonZeroU64>)]
     keep: Option<NonZeroU64>,
     /// Keep the steps that are multiples of K, beside the last ones
-    #[arg(long, value_name = "K")]
+    #[arg(long, value_name = "K", value_parser = at_least_one::<NonZeroU64>)]
     keep_every: Option<NonZeroU64>,
 }
 
@@ -151,11 +149,6 @@ pub(super) fn run(command: CheckpointCommand, control: Control) -> Result<Box<dy
     let options = StoreOptions { control: control.clone(), ..StoreOptions::default() };
     Ok(match command {
         CheckpointCommand::Save { store, model, step, patches, retention, receivers, open } => {
-            // Once a folder is a store, it can no longer be opened as a model.
-            let location = locate(&store, &control)?;
-            if !Checkpoints::is_at(&location)? && holds_model(&location)? {
-                return Err(UsageError::ModelAsStore { store: location.to_string() }.into());
-            }
             let layouts = patch::receivers(&receivers.resolve(), &control)?;
             let saving =
                 SaveOptions { patches: patches || !layouts.is_empty(), layouts, ..SaveOptions::default() };
