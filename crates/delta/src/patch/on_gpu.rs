@@ -15,6 +15,11 @@ use super::tiles::Place;
 /// A job on a GPU is this many times larger than one on the host, to keep its multiprocessors busy.
 pub(super) const JOB_FACTOR: u64 = 4;
 
+/// A tile's record and payload.
+type Coded = (Record, Vec<u8>);
+/// A tile, and its payload in each patch.
+type Fetched<'a> = (&'a Work, &'a [&'a [u8]]);
+
 /// One thread's buffers.
 #[derive(Default)]
 pub(super) struct GpuWorker {
@@ -30,14 +35,14 @@ pub(super) fn shared_stream(sources: [&dyn Source; 2], tensors: [usize; 2]) -> O
 }
 
 impl GpuWorker {
-    /// For each of `places` in the new source that the GPU can code: its record, and its payload.
+    /// Codes those of `places` in the new source that the GPU can.
     /// `bases` has the position of each tensor in the old source.
     pub(super) fn encode(
         &mut self,
         sources: [&dyn Source; 2],
         bases: &[Option<usize>],
         places: &[Place<'_>],
-    ) -> Result<Vec<Option<(Record, Vec<u8>)>>> {
+    ) -> Result<Vec<Option<Coded>>> {
         let (infos, mut coded) = (&sources[1].catalog().tensors, vec![None; places.len()]);
         let mut taken = Vec::new();
         for (index, (tensor, piece, range)) in places.iter().enumerate() {
@@ -74,16 +79,16 @@ impl GpuWorker {
     }
 
     /// Takes copies of `works` through their patches and checks them. If it `writes`, the results then replace
-    /// the tiles. Returns the works that it has left to the host. Each has its payloads.
+    /// the tiles. Returns the works that it has left to the host.
     ///
     /// # Safety
     /// If it writes, nothing else may use those tiles.
     pub(super) unsafe fn advance<'a>(
         &mut self,
         targets: &[Target<'_>],
-        works: Vec<(&'a Work, &'a [&'a [u8]])>,
+        works: Vec<Fetched<'a>>,
         writes: bool,
-    ) -> Result<Vec<(&'a Work, &'a [&'a [u8]])>> {
+    ) -> Result<Vec<Fetched<'a>>> {
         let (mut taken, mut left) = (Vec::new(), Vec::new());
         for (work, payloads) in works {
             let tensor = &*targets[work.target].tensor;
@@ -113,7 +118,7 @@ impl GpuWorker {
     }
 
     /// Each round hashes the copies, which checks the last link's result and the next one's base.
-    fn follow_links(&mut self, stream: Stream, works: &[(&Work, &[&[u8]])]) -> Result<()> {
+    fn follow_links(&mut self, stream: Stream, works: &[Fetched<'_>]) -> Result<()> {
         for round in 0..=works.iter().map(|(work, _)| work.tiles.len()).max().unwrap_or(0) {
             let top =
                 |(_, payloads): &(_, &[&[u8]])| payloads.get(round).and_then(|it| top_of(it)).unwrap_or(0);
