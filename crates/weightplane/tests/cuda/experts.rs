@@ -182,7 +182,10 @@ fn experts_move_only_after_a_backward_pass_that_is_queued() {
     let (device, _turn) = gpu();
     run_ahead(true);
     let (mut model, control, mut moves) = (Model::new(device, true), Control::default(), 0);
-    for step in 0..4 {
+    for step in 0..6 {
+        for (index, layer) in model.layers.iter_mut().enumerate() {
+            layer.picks = picks(3 * step as usize, index, device);
+        }
         model.balancer.begin(2 * step, Switches { statistics: true, updates: false }).unwrap();
         model.pass();
         model.balancer.end(2 * step, &mut sum, &control).unwrap();

@@ -40,7 +40,7 @@ struct Stream {
 enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT = 201, NOT_FOUND = 500, CAPTURING = 900 };
 enum Kind { PLAIN, PINNED, DEVICE };
 
-static const u64 ARENA_BYTES = 64ull << 30;
+static const u64 ARENA_BYTES = 2ull << 30;
 static const u64 ARENA = (u64)mmap(0, ARENA_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 static std::mutex lock;
 static u64 allocated, link_bytes, waits;
@@ -62,9 +62,9 @@ static Kind kind_of(u64 address, u64 len) {
 }
 
 static void with_device_memory(const std::function<void()> &run) {
-    mprotect((void *)ARENA, allocated, PROT_READ | PROT_WRITE);
+    mprotect((void *)ARENA, ARENA_BYTES, PROT_READ | PROT_WRITE);
     run();
-    mprotect((void *)ARENA, allocated, PROT_NONE);
+    mprotect((void *)ARENA, ARENA_BYTES, PROT_NONE);
 }
 
 static bool is_reached(Point point) { return !point.stream || point.stream->done >= point.count; }
@@ -150,6 +150,7 @@ CALL(cuMemAlloc_v2, u64 *address, u64 len) {
     ENTER;
     if (!len) return INVALID_VALUE;
     if (len > ARENA_BYTES - allocated - (8 << 10)) return OUT_OF_MEMORY;
+    madvise((void *)ARENA, ARENA_BYTES, MADV_HUGEPAGE);  // Changing its protection is then quick.
     *address = ARENA + allocated, ranges[*address] = *address + len, allocated += (len / 4096 + 1) * 4096;
     return with_device_memory([&] { memset((void *)*address, 0xcd, len); }), SUCCESS;
 }
@@ -162,7 +163,7 @@ CALL(cuCtxSynchronize) {
 
 CALL(cuMemFree_v2, u64 address) {
     ENTER;
-    madvise((void *)address, ranges.at(address) - address, MADV_DONTNEED);
+    with_device_memory([&] { memset((void *)address, 0xdd, ranges.at(address) - address); });
     return ranges.erase(address), SUCCESS;
 }
 
