@@ -6,21 +6,26 @@ from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
 LEFT, WIDTH, ROW, TOP = 190, 560, 34, 50
-TICKS = (0.1, 0.5, 1, 2, 5, 10, 100)
+TICKS = (0.03, 0.1, 0.5, 1, 2, 5, 10, 100)
 COLOURS = {True: "#1f77b4", False: "#d95f02"}
 
 
-def speedups(page: str) -> dict[str, dict[str, float]]:
+Sections = dict[str, list[tuple[str, float]]]
+
+
+def speedups(page: str) -> Sections:
     """By section and work, how many times faster Weightplane is. Rows that compare sizes are left out."""
-    sections: dict[str, dict[str, float]] = {}
-    section = work = ""
+    sections: Sections = {}
+    section = ""
     for line in page.splitlines():
         cells = [cell.strip() for cell in line.split("|")[1:-1]]
         if line.startswith("## "):
             section = line[3:]
         elif len(cells) == 6 and cells[4].endswith(("us", "ms", " s")):
-            rows, work = sections.setdefault(section, {}), cells[0] or work
-            rows[work] = min(rows.get(work, math.inf), 1 / float(cells[5]))
+            # A row with no name is another peer for the one above.
+            rows = sections.setdefault(section, [])
+            work, least = (cells[0], math.inf) if cells[0] else rows.pop()
+            rows.append((work, min(least, 1 / float(cells[5]))))
     return sections
 
 
@@ -29,7 +34,7 @@ def place(speedup: float) -> float:
     return round(LEFT + WIDTH * min(max(share, 0), 1), 1)
 
 
-def draw(sections: dict[str, dict[str, float]]) -> str:
+def draw(sections: Sections) -> str:
     bottom = TOP + ROW * len(sections)
     size = f'width="{LEFT + WIDTH + 30}" height="{bottom + 30}"'
     parts = [
@@ -44,7 +49,7 @@ def draw(sections: dict[str, dict[str, float]]) -> str:
     for index, (section, rows) in enumerate(sections.items()):
         y = TOP + ROW * index + ROW // 2
         parts.append(f'<text x="{LEFT - 14}" y="{y + 4}" text-anchor="end">{escape(section)}</text>')
-        for number, (work, speedup) in enumerate(rows.items()):
+        for number, (work, speedup) in enumerate(rows):
             parts.append(
                 f'<circle cx="{place(speedup)}" cy="{y + (number % 3 - 1) * 6}" r="4" opacity="0.7" '
                 f'fill="{COLOURS[speedup >= 1]}"><title>{escape(work)}: {speedup:.2f}x</title></circle>'

@@ -30,13 +30,14 @@ def scale(bench: Bench) -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     for title, measure in {"Checkpoints": checkpoints, "Collectives": collectives, "Plans": plans}.items():
-        columns = []
-        for world in WORLDS:
+        # Two cores cannot serve the threads of a group of 1,024.
+        worlds, columns = WORLDS[:-1] if measure is collectives else WORLDS, []
+        for world in worlds:
             remove(bench.outputs)
             bench.outputs.mkdir()
             columns.append(measure(bench.outputs, world))
-        print(f"\n| {title}, simulated | {' | '.join(f'{world:,} ranks' for world in WORLDS)} |")
-        print("|---|" + "--:|" * len(WORLDS))
+        print(f"\n| {title}, simulated | {' | '.join(f'{world:,} ranks' for world in worlds)} |")
+        print("|---|" + "--:|" * len(worlds))
         for name in columns[0]:
             print(f"| {name} | {' | '.join(column[name] for column in columns)} |", flush=True)
 
